@@ -1,0 +1,1 @@
+"""Saving, resuming and exporting, and other trainers' formats."""

@@ -1,0 +1,1 @@
+"""Workers, in this process or on Ray."""

@@ -1,0 +1,1 @@
+"""The schema, and loading one YAML into it. Nothing here imports torch."""

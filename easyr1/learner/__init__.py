@@ -1,0 +1,1 @@
+"""Packing, sharding and the update."""

@@ -1,0 +1,1 @@
+"""The loop, with sampling, validation and saving."""
