@@ -1,0 +1,201 @@
+"""Advantage estimators: a step's rewards in, one advantage per response token out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from easyr1.config.schema import AlgorithmConfig
+from easyr1.messages import UserError
+from easyr1.plugins import Plugin
+
+EPSILON = 1e-6
+
+Advantages = list[list[np.ndarray]]  # [group][response] float32 [tokens]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupRewards:
+    token_rewards: list[np.ndarray]  # [response][tokens]: the score on the last token, less any KL penalty
+    row: dict[str, Any]
+    has_video: bool = False
+    greedy_reward: float | None = None
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """float64 [responses]: each response's total."""
+        return np.array([tokens.sum(dtype=np.float64) for tokens in self.token_rewards])
+
+
+class Estimator:
+    """Called once per step, with all of its groups."""
+
+    def __call__(self, groups: list[GroupRewards]) -> Advantages:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up a JSON copy of `state_dict()`. Another estimator's state is ignored."""
+
+
+def grpo(rewards: np.ndarray) -> np.ndarray:
+    return dr_grpo(rewards) / (rewards.std(ddof=1) + EPSILON)
+
+
+def dr_grpo(rewards: np.ndarray) -> np.ndarray:
+    return rewards - rewards.mean()
+
+
+def rloo(rewards: np.ndarray) -> np.ndarray:
+    return rewards - (rewards.sum() - rewards) / (len(rewards) - 1)
+
+
+def grpo_passk(rewards: np.ndarray) -> np.ndarray:
+    return (rewards - np.sort(rewards)[-2]).clip(min=0) / (rewards.std(ddof=1) + EPSILON)
+
+
+class GroupRelative(Estimator):
+    """Compares each response with the rest of its group."""
+
+    def __init__(self, rule: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.rule = rule
+
+    def __call__(self, groups: list[GroupRewards]) -> Advantages:
+        return [_on_every_token(group, 0.0 if _tied(group.rewards) else self.rule(group.rewards)) for group in groups]
+
+
+class EmaGrpo(Estimator):
+    """Scales by a running deviation per kind of task, so that no kind dominates a mixed batch."""
+
+    DECAY, LEAST_DEVIATION, LARGEST_ADVANTAGE = 0.99, 1e-3, 5.0
+
+    def __init__(self) -> None:
+        self.moments: dict[str, np.ndarray] = {}  # kind -> [mean R, mean R^2]
+
+    def __call__(self, groups: list[GroupRewards]) -> Advantages:
+        kinds = [_kind_of_task(group) for group in groups]
+        for kind in dict.fromkeys(kinds):
+            rewards = np.concatenate([group.rewards for group, its in zip(groups, kinds, strict=True) if its == kind])
+            fresh = np.array([rewards.mean(), np.square(rewards).mean()])
+            self.moments[kind] = fresh + self.DECAY * (self.moments.get(kind, fresh) - fresh)
+        return [_on_every_token(g, self._scale(g.rewards, kind)) for g, kind in zip(groups, kinds, strict=True)]
+
+    def _scale(self, rewards: np.ndarray, kind: str) -> np.ndarray | float:
+        if _tied(rewards):
+            return 0.0
+        mean, mean_square = self.moments[kind]
+        deviation = max(np.sqrt(max(mean_square - mean**2, 0.0)), self.LEAST_DEVIATION)
+        advantages = dr_grpo(rewards) / (deviation + EPSILON)
+        if np.abs(advantages).max() > self.LARGEST_ADVANTAGE:
+            return dr_grpo(rewards) / (rewards.std() + EPSILON)
+        return advantages
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"moments": {kind: moments.tolist() for kind, moments in self.moments.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.moments = {kind: np.array(moments) for kind, moments in state.get("moments", {}).items()}
+
+
+class ReMax(Estimator):
+    """Compares each response with a greedy one. A group whose greedy response has no score teaches nothing."""
+
+    def __call__(self, groups: list[GroupRewards]) -> Advantages:
+        return [_on_every_token(group, self._above_greedy(group)) for group in groups]
+
+    @staticmethod
+    def _above_greedy(group: GroupRewards) -> np.ndarray | float:
+        if group.greedy_reward is None:
+            return 0.0
+        # Rounded as the sampled scores were, so that an equal score gives exactly zero.
+        return group.rewards - group.token_rewards[0].dtype.type(group.greedy_reward)
+
+
+class ReinforcePlusPlus(Estimator):
+    """Discounted returns, whitened over every response token of the step."""
+
+    def __init__(self, gamma: float) -> None:
+        self.gamma = gamma
+
+    def __call__(self, groups: list[GroupRewards]) -> Advantages:
+        if not groups:
+            return []
+        returns = [[self._returns(tokens) for tokens in group.token_rewards] for group in groups]
+        pooled = np.concatenate([tokens for group in returns for tokens in group])
+        mean, scale = pooled.mean(), 0.0 if _tied(pooled) else 1 / np.sqrt(pooled.var(ddof=1) + 1e-8)
+        return [[((tokens - mean) * scale).astype(np.float32) for tokens in group] for group in returns]
+
+    def _returns(self, rewards: np.ndarray) -> np.ndarray:
+        backwards = accumulate(rewards[::-1].tolist(), lambda later, now: now + self.gamma * later)
+        return np.fromiter(backwards, np.float64)[::-1]
+
+
+class UserEstimator(Estimator):
+    """A user's `fn(groups)`, which gives each response a number, or an array with one number per token."""
+
+    def __init__(self, spec: str) -> None:
+        self.name = f"algorithm.adv_estimator ({spec})"
+        self.function: Any = Plugin.read(spec, "algorithm.adv_estimator").load()
+
+    def __call__(self, groups: list[GroupRewards]) -> Advantages:
+        result = self._sized(self.function(groups), len(groups), "one entry per group")
+        return [self._checked(group, entry) for group, entry in zip(groups, result, strict=True)]
+
+    def _checked(self, group: GroupRewards, entry: Any) -> list[np.ndarray]:
+        values = self._sized(entry, len(group.token_rewards), "one advantage per response of a group")
+        advantages = []
+        for tokens, value in zip(group.token_rewards, values, strict=True):
+            try:
+                array = np.asarray(value, dtype=np.float32)
+            except (TypeError, ValueError):
+                array = None
+            if array is None or array.shape not in ((), tokens.shape) or not np.isfinite(array).all():
+                raise UserError(
+                    f"{self.name} gave {value!r:.80} for a response of {len(tokens)} tokens. "
+                    "Return a finite number, or an array with one finite number per token."
+                )
+            advantages.append(np.full(len(tokens), array, dtype=np.float32))
+        return advantages
+
+    def _sized(self, result: Any, expected: int, what: str) -> list[Any]:
+        if not np.iterable(result) or isinstance(result, str | dict):
+            raise UserError(f"{self.name} must return {what}, in a list, but gave {result!r:.80}.")
+        if len(items := list(result)) != expected:
+            raise UserError(f"{self.name} must return {what}: expected {expected}, got {len(items)}.")
+        return items
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"user": self.function.state_dict()} if hasattr(self.function, "state_dict") else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "user" in state and hasattr(self.function, "load_state_dict"):
+            self.function.load_state_dict(state["user"])
+
+
+def make_estimator(config: AlgorithmConfig) -> Estimator:
+    built_in = {
+        **{rule.__name__: GroupRelative(rule) for rule in (grpo, dr_grpo, grpo_passk, rloo)},
+        "ema_grpo": EmaGrpo(),
+        "remax": ReMax(),
+        "reinforce_plus_plus": ReinforcePlusPlus(config.gamma),
+    }
+    return built_in.get(config.adv_estimator) or UserEstimator(config.adv_estimator)
+
+
+def _tied(rewards: np.ndarray) -> bool:
+    """Equal but for rounding, as 0.1 + 0.2 and 0.3 are. A lone response ties with itself."""
+    return len(rewards) < 2 or bool(np.ptp(rewards) <= 1e-12 * np.abs(rewards).max())
+
+
+def _on_every_token(group: GroupRewards, advantages: np.ndarray | float) -> list[np.ndarray]:
+    values = np.broadcast_to(advantages, len(group.token_rewards))
+    return [np.full(len(tokens), value, np.float32) for tokens, value in zip(group.token_rewards, values, strict=True)]
+
+
+def _kind_of_task(group: GroupRewards) -> str:
+    kind = str(group.row.get("problem_type") or "")
+    return f"segmentation/{'video' if group.has_video else 'image'}" if kind == "segmentation" else kind

@@ -1,0 +1,104 @@
+"""Policy losses, per token. Tensors are flat and unpadded, and nothing here waits for the device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from easyr1.config.schema import ActorConfig
+from easyr1.messages import UserError
+from easyr1.plugins import Plugin
+
+
+@dataclass(frozen=True, eq=False)
+class LossInputs:
+    """A micro-batch of whole responses."""
+
+    log_probs: Tensor  # [tokens], the only one with a gradient
+    old_log_probs: Tensor  # [tokens]
+    advantages: Tensor  # [tokens]
+    sequence_index: Tensor  # int64 [tokens]: the response that each token belongs to
+    sequence_lengths: Tensor  # [sequences]
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return self.log_probs - self.old_log_probs
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        """[tokens] -> [tokens]: each value becomes the mean over its response."""
+        sums = values.new_zeros(len(self.sequence_lengths)).index_add(0, self.sequence_index, values)
+        return (sums / self.sequence_lengths.clamp(min=1))[self.sequence_index]
+
+
+@dataclass(frozen=True, eq=False)
+class TokenLoss:
+    loss: Tensor  # [tokens]
+    metrics: dict[str, Tensor] = field(default_factory=dict)  # each [tokens], without a gradient
+
+
+def default(inputs: LossInputs, actor: ActorConfig) -> TokenLoss:
+    return _clipped(inputs.log_ratio, inputs.advantages, actor)
+
+
+def gspo(inputs: LossInputs, actor: ActorConfig) -> TokenLoss:
+    return _clipped(inputs.sequence_mean(inputs.log_ratio), inputs.advantages, actor)
+
+
+def gspo_token(inputs: LossInputs, actor: ActorConfig) -> TokenLoss:
+    own_gradient = inputs.log_probs - inputs.log_probs.detach()  # zero in value
+    return _clipped(inputs.sequence_mean(inputs.log_ratio.detach()) + own_gradient, inputs.advantages, actor)
+
+
+def cispo(inputs: LossInputs, actor: ActorConfig) -> TokenLoss:
+    weight = _clip(_ratio(inputs.log_ratio.detach()), actor)
+    return TokenLoss(-inputs.advantages * weight * inputs.log_probs)
+
+
+def sapo(inputs: LossInputs, actor: ActorConfig) -> TokenLoss:
+    tau = torch.full_like(inputs.log_probs, actor.tau_positive).masked_fill(inputs.advantages < 0, actor.tau_negative)
+    return TokenLoss(-inputs.advantages * 4 / tau * torch.sigmoid(tau * (_ratio(inputs.log_ratio) - 1)))
+
+
+def make_loss(actor: ActorConfig, plugin: Plugin | None = None) -> Callable[[LossInputs], TokenLoss]:
+    """`plugin` is the user's file where `loss_type` names one. The driver reads it, since a worker may lack it."""
+    if plugin is not None:
+        return partial(_user_loss, plugin.load(), f"worker.actor.loss_type ({actor.loss_type})")
+    built_in = {loss.__name__: loss for loss in (default, gspo, gspo_token, cispo, sapo)}
+    return partial(built_in[actor.loss_type], actor=actor)
+
+
+def _ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-20, 20).exp()
+
+
+def _clip(ratio: Tensor, actor: ActorConfig) -> Tensor:
+    return ratio.clamp(1 - actor.clip_ratio_low, 1 + actor.clip_ratio_high)
+
+
+def _clipped(log_ratio: Tensor, advantages: Tensor, actor: ActorConfig) -> TokenLoss:
+    """PPO's pessimistic loss, with a cap on how much one token with a negative advantage can weigh."""
+    ratio = _ratio(log_ratio)
+    free, clipped = -advantages * ratio, -advantages * _clip(ratio, actor)
+    clip_binds, cap_binds = clipped > free, (advantages < 0) & (ratio > actor.clip_ratio_dual)
+    loss = torch.where(cap_binds, -advantages * actor.clip_ratio_dual, torch.where(clip_binds, clipped, free))
+    return TokenLoss(loss, {"pg_clipfrac_higher": clip_binds.float(), "pg_clipfrac_lower": cap_binds.float()})
+
+
+def _user_loss(function: Callable[..., Any], name: str, inputs: LossInputs) -> TokenLoss:
+    result = function(inputs)
+    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(metrics, dict):
+        raise UserError(f"{name} must return a loss, or a loss and a dict of metrics.")
+    for what, value in [("loss", loss), *((f"metric {key!r}", value) for key, value in metrics.items())]:
+        if not isinstance(value, Tensor) or value.shape != inputs.log_probs.shape:
+            found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
+            raise UserError(
+                f"{name}: the {what} {found}. Return a tensor with one value per token, "
+                f"here {list(inputs.log_probs.shape)}. The trainer does the averaging."
+            )
+    if inputs.log_probs.requires_grad and not loss.requires_grad:
+        raise UserError(f"{name}: the loss has no gradient. Compute it from `log_probs`, without `detach()`.")
+    return TokenLoss(loss, {str(key): value.detach().float() for key, value in metrics.items()})
