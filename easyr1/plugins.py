@@ -1,0 +1,163 @@
+"""Loads every `file.py:fn`: rewards, row transforms, estimators and losses."""
+
+import contextlib
+import difflib
+import importlib.util
+import linecache
+import os
+import pkgutil
+import sys
+import tokenize
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from urllib.parse import quote, unquote
+
+from easyr1.messages import UserError
+
+VERL_REPLACEMENT = (
+    "easyr1 does not ship `verl`. Import `RewardInput` and `RewardScore` from `easyr1.rewards.inputs`, and copy "
+    "scoring code from easyr1's reward_functions/ folder (math.py, r1v.py, dapo.py, onethinker.py)."
+)
+
+
+def split_spec(spec: str, default_name: str = "main") -> tuple[str, str]:
+    """`file.py:fn` as (path, name). The path may have colons of its own."""
+    path, colon, name = spec.rpartition(":")
+    if colon and (name.isidentifier() or not name):
+        return path, name or default_name
+    return spec, default_name
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A user's function. It carries its source, so it also loads on a node that lacks the file."""
+
+    key: str  # the config key, for messages
+    path: str  # absolute
+    name: str
+    source: str = field(repr=False)
+
+    @classmethod
+    def read(cls, spec: str, key: str) -> "Plugin":
+        """Read the file and check its syntax. Nothing in it runs yet."""
+        path, name = split_spec(spec)
+        path = os.path.realpath(os.path.expanduser(path))
+        try:
+            with tokenize.open(path) as file:
+                source = file.read()
+            compile(source, path, "exec", dont_inherit=True)
+        except OSError as error:
+            raise UserError(f"{key}: cannot read {path} ({error.strerror}). Write it as file.py:function.") from None
+        except (SyntaxError, ValueError) as error:
+            raise UserError(f"{key}: {path} is not valid Python: {error}") from None
+        return cls(key, path, name, source)
+
+    def load(self) -> Callable[..., Any]:
+        module = self.module()
+        function = getattr(module, self.name, None)
+        if callable(function):
+            return function
+        defined = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
+        nearest = difflib.get_close_matches(self.name, [*{*defined} & {"compute_score"}] or defined, n=1, cutoff=0)
+        mend = f"Did you mean {Path(self.path).name}:{nearest[0]}?" if nearest else "It defines none."
+        raise UserError(f"{self.key}: {self.path} has no function `{self.name}`. {mend}")
+
+    def module(self, own_process: bool = False) -> ModuleType:
+        """Run the script, once per process. In a process of its own, its siblings keep their names for good."""
+        name = f"{__name__}.{quote(os.fsencode(self.path)).replace('.', '%2E')}"
+        if getattr(sys.modules.get(name), "__source__", None) != self.source:
+            module = sys.modules[name] = ModuleType(name)  # registered first: dataclasses and pickle look it up
+            try:
+                self._run(module, own_process)
+            except (Exception, SystemExit) as error:
+                del sys.modules[name]
+                raise UserError(f"{self.key}: {self.path} failed to import.\n{explain(error)}") from None
+        return sys.modules[name]
+
+    def _run(self, module: ModuleType, own_process: bool) -> None:
+        linecache.cache[self.path] = (len(self.source), None, self.source.splitlines(keepends=True), self.path)
+        module.__file__ = self.path
+        with _as_a_script(Path(self.path), own_process):
+            exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(module))
+        vars(module)["__source__"] = self.source
+
+
+def explain(error: BaseException) -> str:
+    """The traceback of an error in a user's script, from the script's first frame on, and the mend if we know it."""
+    frames = error.__traceback__
+    while frames and Path(frames.tb_frame.f_code.co_filename).is_relative_to(Path(__file__).parent):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else None
+    if missing == "verl":
+        return f"{text}\n{VERL_REPLACEMENT}"
+    if missing in ("math_verify", "mathruler", "openai", "pylatexenc", "rouge_score"):
+        return f'{text}\nIn easyr1\'s folder, `pip install ".[rewards]"` brings it.'
+    return text
+
+
+@contextlib.contextmanager
+def _as_a_script(script: Path, for_good: bool) -> Iterator[None]:
+    """Give a script its own `sys.argv`, and its siblings before installed packages but after the standard library."""
+    folder = str(script.parent)
+    if folder not in sys.path:
+        sys.path.append(folder)  # last, where it hides nothing
+    importlib.invalidate_caches()
+    siblings = {sibling.name for sibling in pkgutil.iter_modules([folder])}
+    siblings -= {*sys.stdlib_module_names, script.stem, "easyr1", "__main__"}
+    finder = _SiblingFinder(folder, {name for name in siblings if _is_taken(name, folder)})
+    theirs, argv = finder.unload(), sys.argv
+    sys.meta_path.insert(0, finder)
+    sys.argv = [str(script)]
+    try:
+        yield
+    finally:
+        if not for_good:
+            sys.argv = argv
+            sys.meta_path.remove(finder)
+            finder.unload()
+            sys.modules.update(theirs)
+
+
+def _is_taken(name: str, folder: str) -> bool:
+    """Whether `import name` gives something other than the module in this folder."""
+    usual = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else importlib.util.find_spec(name)
+    sibling = PathFinder.find_spec(name, [folder])
+    return getattr(usual, "origin", None) != getattr(sibling, "origin", None)
+
+
+@dataclass(eq=False)
+class _SiblingFinder:
+    """Finds those siblings of a script whose names an installed package, or another script's sibling, also has."""
+
+    folder: str
+    names: set[str]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [self.folder]) if name in self.names else None
+
+    def unload(self) -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self.names}
+
+
+class _ScriptImporter:
+    """A script's module name spells its path, so a process that the script spawns can import it by that name."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return importlib.util.spec_from_loader(name, self) if name.startswith(f"{__name__}./") else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        path = unquote(module.__name__.removeprefix(f"{__name__}."), errors="surrogateescape")
+        Plugin.read(f"{path}:main", "script")._run(module, own_process=False)
+
+
+__path__: list[str] = []  # only a package may have submodules
+sys.meta_path.append(_ScriptImporter())

@@ -1,0 +1,48 @@
+"""What a reward function is given for one response."""
+
+import re
+from typing import Any
+
+from easyr1.records import MediaRef, Message, Task, Turn
+
+RewardInput = dict[str, Any]
+RewardScore = dict[str, float]
+
+
+def reward_input(task: Task, turn: Turn, step: int) -> RewardInput:
+    """Plain data, so that it can be dumped as JSON and scored again."""
+    row = task.columns
+    prompt = _last_user_text(task.messages)
+    return {
+        "response": turn.text,
+        "response_length": len(turn.ids),
+        "ground_truth": task.answer,
+        "prompt": prompt,
+        "messages": task.messages,
+        "row": row,
+        "step": step,
+        "finish_reason": turn.finish_reason,
+        "media": [_describe(medium) for medium in task.media],
+        # OneThinker's fields. Each has a stand-in, since its scripts read them without asking.
+        "data_type": row.get("data_type") or (task.media[0].shape.kind if task.media else "text"),
+        "problem_type": row.get("problem_type") or "",
+        "problem_id": task.id if row.get("problem_id") is None else row["problem_id"],
+        "problem": row.get("problem_reserved_text") or _without_markers(row.get("problem")) or prompt.strip(),
+    }
+
+
+def _last_user_text(messages: list[Message]) -> str:
+    content = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _without_markers(question: Any) -> str:
+    return re.sub("<image>|<video>", "", question).strip() if isinstance(question, str) else ""
+
+
+def _describe(medium: MediaRef) -> dict[str, Any]:
+    shape = medium.shape
+    sizes = {"kind": shape.kind, "original_size": list(medium.original_size), "resized_size": list(shape.size)}
+    if shape.kind == "image":
+        return sizes
+    return {**sizes, "timestamps": list(shape.timestamps), "duration": shape.duration}
