@@ -1,0 +1,87 @@
+"""How the packed forward reaches into a transformers model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from easyr1.models.attention import PACKED_ATTENTION, Layout
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.records import MediaShape, Medium
+
+
+class Span(NamedTuple):
+    """Pieces `start` to `stop` of a medium."""
+
+    medium: Medium
+    start: int
+    stop: int
+
+
+class Adapter:
+    """The adapter of a text model. A vision family adds `pieces`, `piece_tokens` and `encode`."""
+
+    format_class = PromptFormat
+
+    def __init__(self, model: Any, prompt_format: Any) -> None:
+        self.model = model
+        self.format = prompt_format
+        self.decoder = decoder_of(model)
+
+    @property
+    def feature_width(self) -> int:
+        return self.decoder.config.hidden_size
+
+    def install_attention(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.decoder.config._attn_implementation = PACKED_ATTENTION
+
+    def pieces(self, shape: MediaShape) -> int:
+        """Into how many parts a medium can be cut without changing its features."""
+        raise NotImplementedError
+
+    def piece_tokens(self, shape: MediaShape) -> int:
+        raise NotImplementedError
+
+    def encode(self, spans: Sequence[Span]) -> Tensor:
+        """One pass of the tower and its connector: [tokens of all the spans, feature_width]."""
+        raise NotImplementedError
+
+    def hidden_states(
+        self, embeddings: Tensor, positions: Tensor, slots: Tensor | None, features: Tensor | None, layout: Layout
+    ) -> Tensor:
+        """Run the decoder on embeddings [tokens, hidden], with `features` in the rows that `slots` index."""
+        extra = {}
+        if slots is not None and features is not None:
+            features = features.to(embeddings.dtype)
+            extra = self.decoder_arguments(len(embeddings), slots, features)
+            embeddings = embeddings.index_copy(0, slots, features[:, : embeddings.shape[1]])
+        position_ids = positions if len(positions) == 1 else positions[:, None]  # [1, tokens] or [axes, 1, tokens]
+        output = self.decoder(
+            inputs_embeds=embeddings[None], position_ids=position_ids, use_cache=False, layout=layout, **extra
+        )
+        return output.last_hidden_state[0]
+
+    def decoder_arguments(self, tokens: int, slots: Tensor, features: Tensor) -> dict[str, Any]:
+        """Arguments for a decoder that takes features beyond the embeddings."""
+        return {}
+
+
+def decoder_of(model: Any) -> Any:
+    """The language model's stack of layers, without its head or any tower."""
+    embedding = model.get_input_embeddings()
+    holders = (module for module in model.modules() if any(child is embedding for child in module.children()))
+    return next(holders)
+
+
+def decoder_layers(model: Any) -> list[nn.Module]:
+    stacks = [child for child in decoder_of(model).modules() if isinstance(child, nn.ModuleList)]
+    return list(stacks[0]) if stacks else []
+
+
+def tower_parameters(model: Any) -> dict[str, nn.Parameter]:
+    """Everything that turns media into features: whatever belongs to neither the decoder nor the head."""
+    if model.config.get_text_config() is model.config:
+        return {}
+    language = {id(each) for part in (decoder_of(model), model.get_output_embeddings()) for each in part.parameters()}
+    return {name: each for name, each in model.named_parameters() if id(each) not in language}

@@ -1,0 +1,48 @@
+"""Qwen3-VL, dense and MoE: timestamps as text, and tower features added to the first decoder layers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from easyr1.models.families.qwen_vl import QwenAdapter, QwenFormat
+from easyr1.models.prompt_format import PromptFormat, video_metadata
+from easyr1.records import MediaShape
+
+
+class Qwen3Format(QwenFormat):
+    def expansion(self, shape: MediaShape) -> str:
+        if shape.kind == "image":
+            return super().expansion(shape)
+        steps, height, width = self.grid(shape)
+        grid = torch.tensor([[steps, height * self.merge, width * self.merge]])
+        return self.processor.replace_video_token(
+            {"video_grid_thw": grid, "video_metadata": [video_metadata(shape)]}, 0
+        )
+
+    def media_tokens(self, shape: MediaShape) -> int:
+        return super().media_tokens(shape) if shape.kind == "image" else PromptFormat.media_tokens(self, shape)
+
+    def blocks(self, shape: MediaShape) -> Iterator[np.ndarray]:
+        steps, height, width = self.grid(shape)
+        for _ in range(steps):
+            yield np.indices((1, height, width)).reshape(3, -1)
+
+
+class Qwen3Adapter(QwenAdapter):
+    format_class = Qwen3Format
+
+    @property
+    def feature_width(self) -> int:
+        return super().feature_width * (1 + len(self.model.config.vision_config.deepstack_visual_indexes))
+
+    def tower_features(self, output: Any) -> Tensor:
+        # Side by side, the deep-stack features are cached, gathered and sliced with the main ones.
+        return torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
+
+    def decoder_arguments(self, tokens: int, slots: Tensor, features: Tensor) -> dict[str, Any]:
+        mask = torch.zeros(tokens, dtype=torch.bool, device=slots.device).index_fill(0, slots, True)
+        deep_stack = features.split(self.decoder.config.hidden_size, dim=1)[1:]
+        return {"visual_pos_masks": mask[None], "deepstack_visual_embeds": list(deep_stack)}

@@ -1,0 +1,140 @@
+"""Qwen2-VL and Qwen2.5-VL: native resolution, and rotary positions in time, height and width."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from easyr1.models.adapter import Adapter, Span
+from easyr1.models.attention import TOWER_ATTENTION
+from easyr1.models.kernels import varlen_kernel
+from easyr1.models.prompt_format import PromptError, PromptFormat, channels_first, video_metadata
+from easyr1.records import MediaKind, MediaShape, Prompt, Size
+
+Grid = tuple[int, int, int]  # time, height, width
+
+
+class QwenFormat(PromptFormat):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        vision = self.model_config.vision_config
+        self.frame_multiple = vision.temporal_patch_size
+        self.merge = vision.spatial_merge_size
+        self.token_side = vision.patch_size * self.merge  # pixels
+
+    @property
+    def placeholders(self) -> Mapping[MediaKind, str]:
+        return {"image": self.processor.image_token, "video": self.processor.video_token}
+
+    def fit(self, kind: MediaKind, size: Size, row_has_video: bool) -> Size:
+        limits = self.processor.image_processor.size
+        least, most = (limits["shortest_edge"], limits["longest_edge"]) if kind == "image" else (1, 2**40)
+        try:
+            height, width = smart_resize(size.height, size.width, self.token_side, least, most)
+        except ValueError as error:
+            raise PromptError(f"a {size.width}x{size.height} {kind} is too narrow for this model: {error}") from error
+        return Size(width, height)
+
+    def grid(self, shape: MediaShape) -> Grid:
+        """In tokens."""
+        steps = -(-shape.frames // self.frame_multiple)
+        return steps, shape.size.height // self.token_side, shape.size.width // self.token_side
+
+    def expansion(self, shape: MediaShape) -> str:
+        return self.placeholders[shape.kind] * int(np.prod(self.grid(shape)))
+
+    def media_tokens(self, shape: MediaShape) -> int:
+        return int(np.prod(self.grid(shape)))
+
+    def seconds_per_step(self, shape: MediaShape) -> float:
+        return self.frame_multiple / video_metadata(shape).sampled_fps
+
+    def blocks(self, shape: MediaShape) -> Iterator[np.ndarray]:
+        """Positions [3, tokens], from zero, of each unbroken run of the medium's tokens."""
+        block = np.indices(self.grid(shape)).reshape(3, -1)
+        tokens_per_second = getattr(self.model_config.vision_config, "tokens_per_second", None)
+        if shape.kind == "video" and tokens_per_second:  # Qwen2.5-VL counts real time
+            # Truncation makes the last bit matter: transformers multiplies in fp32, and vLLM in fp64.
+            real = np.float64 if self.engine == "vllm" else np.float32
+            interval = real(np.float32(self.seconds_per_step(shape))) * real(tokens_per_second)
+            block[0] = block[0].astype(real) * interval
+        yield block
+
+    def positions(self, ids: np.ndarray, shapes: Sequence[MediaShape]) -> np.ndarray:
+        slots = np.flatnonzero(np.isin(ids, self.feature_ids))
+        parts, done, used, position = [], 0, 0, 0
+        for block in (block for shape in shapes for block in self.blocks(shape)):
+            text = int(slots[used]) - done
+            parts += [np.tile(np.arange(position, position + text), (3, 1)), block + position + text]
+            # After a video, vLLM goes on from the largest position on any axis, as Qwen's paper does. transformers
+            # looks at height and width alone. The learner must agree with whichever one sampled.
+            position += text + int((block if self.engine == "vllm" else block[1:]).max()) + 1
+            done += text + block.shape[1]
+            used += block.shape[1]
+        parts.append(np.tile(np.arange(position, position + len(ids) - done), (3, 1)))
+        return np.concatenate(parts, axis=1).astype(np.int64)
+
+    def patches(self, kind: MediaKind, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Normalised patches and their grid [1, 3], from uint8 [frames, 3, height, width]."""
+        options = {"do_resize": False, "return_tensors": "pt", "input_data_format": "channels_first"}
+        if kind == "image":
+            result = self.processor.image_processor(images=[frames[0]], **options)
+            return result["pixel_values"], result["image_grid_thw"]
+        result = self.processor.video_processor(videos=[frames], do_sample_frames=False, **options)
+        return result["pixel_values_videos"], result["video_grid_thw"]
+
+    def model_inputs(self, prompt: Prompt) -> dict[str, Tensor]:
+        inputs = {}
+        for kind, key in (("image", "pixel_values"), ("video", "pixel_values_videos")):
+            if media := [medium for medium in prompt.media if medium.shape.kind == kind]:
+                patches = [self.patches(medium.shape.kind, channels_first(medium.pixels.get())) for medium in media]
+                inputs[key], inputs[f"{kind}_grid_thw"] = (torch.cat(each) for each in zip(*patches, strict=True))
+        return inputs
+
+    def vllm_prompt(self, prompt: Prompt) -> dict[str, Any]:
+        data: dict[str, list[Any]] = {}
+        digests: dict[str, list[str]] = {}
+        for medium in prompt.media:
+            kind, frames = medium.shape.kind, medium.pixels.get()
+            metadata = {**video_metadata(medium.shape), "do_sample_frames": False}
+            data.setdefault(kind, []).append(Image.fromarray(frames[0]) if kind == "image" else (frames, metadata))
+            digests.setdefault(kind, []).append(medium.digest)
+        media = {
+            "multi_modal_data": data,
+            "multi_modal_uuids": digests,
+            "mm_processor_kwargs": {"do_resize": False, "do_sample_frames": False},
+        }
+        return super().vllm_prompt(prompt) | (media if data else {})
+
+
+class QwenAdapter(Adapter):
+    format_class = QwenFormat
+
+    def install_attention(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().install_attention(device, dtype)
+        if varlen_kernel(device, dtype):  # otherwise the tower loops over its windows
+            self.model.model.visual.config._attn_implementation = TOWER_ATTENTION
+
+    def pieces(self, shape: MediaShape) -> int:
+        return self.format.grid(shape)[0]  # the tower never attends across time
+
+    def piece_tokens(self, shape: MediaShape) -> int:
+        _, height, width = self.format.grid(shape)
+        return height * width
+
+    def encode(self, spans: Sequence[Span]) -> Tensor:
+        tower = self.model.model.visual
+        weight, step = next(tower.parameters()), self.format.frame_multiple
+        inputs = []
+        for medium, start, stop in spans:
+            frames = channels_first(medium.pixels.get()[start * step : stop * step], weight.device)
+            inputs.append(self.format.patches(medium.shape.kind, frames))
+        patches, grids = (torch.cat(each) for each in zip(*inputs, strict=True))
+        return self.tower_features(tower(patches.to(weight.dtype), grid_thw=grids.to(weight.device)))
+
+    def tower_features(self, output: Any) -> Tensor:
+        return output.pooler_output

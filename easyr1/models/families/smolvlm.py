@@ -1,0 +1,116 @@
+"""SmolVLM and SmolVLM2: square tiles of a fixed size, and video as captioned frames."""
+
+import math
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from num2words import num2words
+from PIL import Image
+from torch import Tensor
+from transformers.models.smolvlm import processing_smolvlm as layout
+
+from easyr1.models.adapter import Adapter, Span
+from easyr1.models.prompt_format import PromptFormat, channels_first
+from easyr1.records import MediaKind, MediaShape, Message, Prompt, Size
+
+
+class SmolFormat(PromptFormat):
+    resample = Image.Resampling.LANCZOS
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        images = self.processor.image_processor
+        self.tile = images.max_image_size["longest_edge"]
+        # The processor scales every image up to its longest edge, so `max_pixels` has to bound that edge.
+        self.longest_edge = images.size["longest_edge"] if images.do_image_splitting else self.tile
+        if self.max_pixels:
+            self.longest_edge = min(self.longest_edge, max(1, math.isqrt(self.max_pixels) // self.tile) * self.tile)
+
+    @property
+    def placeholders(self) -> Mapping[MediaKind, str]:
+        return {"image": "<image>", "video": "<video>"}
+
+    def _apply_template(self, messages: list[Message]) -> str:
+        # The published templates drop video parts, so the placeholder goes in as text.
+        def spelled(part: dict[str, Any]) -> dict[str, Any]:
+            return {"type": "text", "text": "<video>"} if part["type"] == "video" else part
+
+        return super()._apply_template([{**each, "content": list(map(spelled, each["content"]))} for each in messages])
+
+    def fit(self, kind: MediaKind, size: Size, row_has_video: bool) -> Size:
+        # Frames are never tiled, and vLLM tiles either all of a prompt's pictures or none.
+        if row_has_video or self.longest_edge <= self.tile:
+            return Size(self.tile, self.tile)
+        rows, columns = self.processor.image_processor.get_number_of_image_patches(
+            size.height, size.width, {"size": {"longest_edge": self.longest_edge}}
+        )[1:]
+        return Size(columns * self.tile, rows * self.tile)
+
+    def tiling(self, shape: MediaShape) -> tuple[int, int]:
+        """Rows and columns of tiles beside the overview, or zeros for the overview alone."""
+        rows, columns = shape.size.height // self.tile, shape.size.width // self.tile
+        return (rows, columns) if rows * columns > 1 else (0, 0)
+
+    def expansion(self, shape: MediaShape) -> str:
+        picture = layout.get_image_prompt_string(
+            *self.tiling(shape), self.processor.image_seq_len, "<fake_token_around_image>", "<image>", "<global-img>"
+        )
+        return self._captioned(shape, picture)
+
+    def _captioned(self, shape: MediaShape, picture: str) -> str:
+        if shape.kind == "image":
+            return picture
+        length = timedelta(seconds=int(shape.duration))
+        intro = layout.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(shape.frames), video_duration=length)
+        clocks = ("{:02d}:{:02d}".format(*divmod(int(seconds), 60)) for seconds in shape.timestamps)
+        frames = "".join(layout.FRAME_TIMESTAMP_MESSAGE.format(timestamp=clock) + picture for clock in clocks)
+        return intro + frames + layout.DEFAULT_MEDIA_OUTTRO
+
+    def _processor_options(self, shape: MediaShape) -> dict[str, Any]:
+        tiled = any(self.tiling(shape))
+        edge = self.longest_edge if tiled else self.tile
+        return {"do_resize": False, "do_image_splitting": tiled, "size": {"longest_edge": edge}}
+
+    def tiles(self, shape: MediaShape, frames: Tensor) -> Tensor:
+        """Normalised [tiles, 3, side, side], from uint8 [frames, 3, height, width]."""
+        options = self._processor_options(shape) | {"return_tensors": "pt", "input_data_format": "channels_first"}
+        return self.processor.image_processor(images=[list(frames)], do_pad=False, **options)["pixel_values"][0]
+
+    def model_inputs(self, prompt: Prompt) -> dict[str, Tensor]:
+        tiles = [self.tiles(medium.shape, channels_first(medium.pixels.get())) for medium in prompt.media]
+        return {"pixel_values": torch.cat(tiles)[None]} if tiles else {}
+
+    def vllm_prompt(self, prompt: Prompt) -> dict[str, Any]:
+        if not prompt.media:
+            return super().vllm_prompt(prompt)
+        shapes = [medium.shape for medium in prompt.media]  # vLLM takes no video here, so each frame is an image
+        text = self.substitute(prompt.text, shapes, [self._captioned(shape, "<image>") for shape in shapes])
+        frames = [(medium, *each) for medium in prompt.media for each in enumerate(medium.pixels.get())]
+        return {
+            "prompt_token_ids": self.tokenize(text),
+            "multi_modal_data": {"image": [Image.fromarray(frame) for _, _, frame in frames]},
+            "multi_modal_uuids": {"image": [f"{medium.digest}-{index}" for medium, index, _ in frames]},
+            "mm_processor_kwargs": self._processor_options(shapes[0]),
+        }
+
+
+class SmolAdapter(Adapter):
+    format_class = SmolFormat
+
+    def pieces(self, shape: MediaShape) -> int:
+        return shape.frames
+
+    def piece_tokens(self, shape: MediaShape) -> int:
+        return (math.prod(self.format.tiling(shape)) + 1) * self.format.processor.image_seq_len
+
+    def encode(self, spans: Sequence[Span]) -> Tensor:
+        body = self.model.model
+        weight = next(body.vision_model.parameters())
+        tiles = [
+            self.format.tiles(medium.shape, channels_first(medium.pixels.get()[start:stop], weight.device))
+            for medium, start, stop in spans
+        ]
+        hidden = body.vision_model(pixel_values=torch.cat(tiles).to(weight.dtype)).last_hidden_state
+        return body.connector(hidden).flatten(0, 1)

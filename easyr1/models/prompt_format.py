@@ -1,0 +1,132 @@
+"""How a model family turns messages and media into tokens. It needs no weights."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Resampling
+from transformers.video_utils import VideoMetadata
+
+from easyr1.records import MediaKind, MediaShape, Medium, Message, Prompt, Size
+
+_TICKS_PER_SECOND = 1000
+
+
+class PromptError(ValueError):
+    """A row that this model cannot take. The message says why, and the caller adds which row."""
+
+
+class PromptFormat:
+    """The format of a text model. Vision families override the methods about media."""
+
+    frame_multiple = 1  # a video's frame count must be a multiple of this
+    resample = Resampling.BICUBIC
+
+    def __init__(self, processor: Any, model_config: Any, max_pixels: int | None = None, engine: str = "") -> None:
+        self.processor = processor
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.model_config = model_config
+        self.max_pixels = max_pixels
+        self.engine = engine
+
+    @property
+    def placeholders(self) -> Mapping[MediaKind, str]:
+        """The kinds of media that the model takes, and what the chat template writes for each."""
+        return {}
+
+    def fit(self, kind: MediaKind, size: Size, row_has_video: bool) -> Size:
+        """The size that the model takes a picture of this size at, so that one resize is enough."""
+        return size
+
+    def expansion(self, shape: MediaShape) -> str:
+        """The text that replaces a medium's placeholder."""
+        raise PromptError(f"this model takes no {shape.kind}s")
+
+    def media_tokens(self, shape: MediaShape) -> int:
+        """Length of a medium's expansion. Its edges may merge with the text around, so only `encode` is exact."""
+        return len(self.tokenize(self.expansion(shape)))
+
+    def render(self, messages: list[Message]) -> str:
+        """The chat template's text up to the assistant's turn, with one placeholder per medium."""
+        for message in messages:
+            for part in message["content"]:
+                if part["type"] != "text" and part["type"] not in self.placeholders:
+                    raise PromptError(f"this model takes no {part['type']}s")
+        return self._apply_template(messages)
+
+    def _apply_template(self, messages: list[Message]) -> str:
+        if not self.placeholders:  # text models' templates expect plain strings
+            messages = [{**each, "content": "".join(part["text"] for part in each["content"])} for each in messages]
+        return self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def encode(self, text: str, shapes: Sequence[MediaShape]) -> np.ndarray:
+        """Ids [tokens] of a rendered text, with every placeholder expanded."""
+        expanded = self.substitute(text, shapes, [self.expansion(shape) for shape in shapes])
+        return np.array(self.tokenize(expanded), dtype=np.int64)
+
+    def substitute(self, text: str, shapes: Sequence[MediaShape], replacements: Sequence[str]) -> str:
+        """Put one replacement in the place of each medium's placeholder."""
+        if not self.placeholders:
+            return text
+        pattern = re.compile("|".join(map(re.escape, self.placeholders.values())))
+        found, expected = pattern.findall(text), [self.placeholders[shape.kind] for shape in shapes]
+        if found != expected:
+            raise PromptError(
+                f"the prompt holds the placeholders {dict(Counter(found))} but its media need "
+                f"{dict(Counter(expected))}, in order. Write only <image> and <video> markers in the text, and use a "
+                "chat template that shows every medium"
+            )
+        remaining = iter(replacements)
+        return pattern.sub(lambda _: next(remaining), text)
+
+    def positions(self, ids: np.ndarray, shapes: Sequence[MediaShape]) -> np.ndarray:
+        """[axes, tokens]"""
+        return np.arange(len(ids), dtype=np.int64)[None]
+
+    def build(self, text: str, media: Sequence[Medium]) -> Prompt:
+        shapes = [medium.shape for medium in media]
+        ids = self.encode(text, shapes)
+        return Prompt(text, ids, self.positions(ids, shapes), tuple(media))
+
+    @cached_property
+    def feature_ids(self) -> list[int]:
+        """Ids whose embeddings are replaced by media features."""
+        ids = (getattr(self.model_config, f"{kind}_token_id", None) for kind in self.placeholders)
+        return sorted({each for each in ids if each is not None})
+
+    @cached_property
+    def banned_ids(self) -> list[int]:
+        """Ids that are never sampled: placeholders, and rows of the embedding past the tokenizer's end."""
+        vocabulary = self.model_config.get_text_config().vocab_size
+        banned = {*self.feature_ids, *range(max(self.tokenizer.get_vocab().values()) + 1, vocabulary)}
+        return sorted(each for each in banned if each < vocabulary)
+
+    def model_inputs(self, prompt: Prompt) -> dict[str, torch.Tensor]:
+        """What transformers' own forward needs beside the ids, for one row."""
+        return {}
+
+    def vllm_prompt(self, prompt: Prompt) -> dict[str, Any]:
+        """The prompt as vLLM takes it. vLLM expands the placeholders by itself."""
+        return {"prompt_token_ids": self.tokenize(prompt.text)}
+
+
+def video_metadata(shape: MediaShape) -> VideoMetadata:
+    """Timestamps as frame numbers of a fine clock, which also fits variable-rate video and frame lists."""
+    return VideoMetadata(
+        total_num_frames=max(1, round(shape.duration * _TICKS_PER_SECOND)),
+        fps=float(_TICKS_PER_SECOND),
+        duration=shape.duration,
+        frames_indices=[round(seconds * _TICKS_PER_SECOND) for seconds in shape.timestamps],
+    )
+
+
+def channels_first(frames: np.ndarray, device: torch.device | None = None) -> torch.Tensor:
+    """uint8 [frames, height, width, 3] to [frames, 3, height, width]."""
+    return torch.tensor(frames, device=device).permute(0, 3, 1, 2).contiguous()

@@ -1,0 +1,72 @@
+"""Which adapter and prompt format a model gets."""
+
+from pathlib import Path
+from typing import Any
+
+from easyr1.config.schema import Config
+from easyr1.messages import UserError
+from easyr1.models.adapter import Adapter
+from easyr1.models.families.generic import ProcessorFormat
+from easyr1.models.families.qwen3_vl import Qwen3Adapter
+from easyr1.models.families.qwen_vl import QwenAdapter
+from easyr1.models.families.smolvlm import SmolAdapter
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.models.source import load_model_config, load_processor
+
+ADAPTERS: dict[str, type[Adapter]] = {  # by the config's model_type
+    "llama": Adapter,
+    "qwen2": Adapter,
+    "qwen3": Adapter,
+    "qwen3_moe": Adapter,
+    "qwen2_vl": QwenAdapter,
+    "qwen2_5_vl": QwenAdapter,
+    "qwen3_vl": Qwen3Adapter,
+    "qwen3_vl_moe": Qwen3Adapter,
+    "idefics3": SmolAdapter,
+    "smolvlm": SmolAdapter,
+}
+
+
+def load_format(config: Config, chat_template: str | None = None) -> PromptFormat:
+    """`chat_template` is the text of `data.override_chat_template`, for a node that lacks the file."""
+    model = config.worker.actor.model
+    model_config, processor = load_model_config(model), load_processor(model)
+    processor.chat_template = (
+        chat_template
+        or read_chat_template(config)
+        or processor.chat_template
+        or getattr(processor, "tokenizer", processor).chat_template
+    )
+    if not processor.chat_template:
+        raise UserError(f"{model.model_path} has no chat template. Set data.override_chat_template to a Jinja file.")
+    if adapter := ADAPTERS.get(model_config.model_type):
+        format_class = adapter.format_class
+    else:
+        format_class = ProcessorFormat if hasattr(processor, "image_processor") else PromptFormat
+    return format_class(processor, model_config, config.data.max_pixels, config.worker.rollout.name)
+
+
+def read_chat_template(config: Config) -> str | None:
+    file = config.data.override_chat_template
+    return Path(file).read_text(encoding="utf-8-sig") if file else None
+
+
+def why_no_sharing(model_config: Any) -> str | None:
+    """What keeps this architecture off the packed forward, if anything."""
+    text = model_config.get_text_config()
+    if model_config.model_type not in ADAPTERS:
+        return f"there is no adapter for {model_config.model_type}"
+    layer_types = getattr(text, "layer_types", None)
+    if layer_types and set(layer_types) != {"full_attention"}:
+        return f"it has {', '.join(sorted(set(layer_types) - {'full_attention'}))} layers"
+    if not layer_types and getattr(text, "sliding_window", None):
+        return "it has sliding windows"
+    if getattr(text, "attn_logit_softcapping", None) or getattr(text, "final_logit_softcapping", None):
+        return "it soft-caps its logits"
+    if (getattr(text, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its rotary frequencies depend on the length of the batch"
+    return None
+
+
+def takes_packed_path(config: Config, model_config: Any) -> bool:
+    return config.worker.actor.padding_free and why_no_sharing(model_config) is None

@@ -1,0 +1,127 @@
+"""Finding a model's files, and reading its config and processor."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from safetensors import safe_open
+
+from easyr1.config.schema import ModelConfig
+from easyr1.messages import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
+
+
+@cache
+def local_folder(path_or_id: str, weights: bool = True) -> Path:
+    """The folder itself, or a Hub model's folder after downloading it."""
+    if Path(path_or_id).is_dir():
+        return Path(path_or_id).absolute()
+
+    def download(patterns: list[str]) -> Path:
+        # Subfolders hold the same weights again in other formats.
+        return Path(huggingface_hub.snapshot_download(path_or_id, allow_patterns=patterns, ignore_patterns="*/*"))
+
+    try:
+        folder = download([*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES)
+        if weights and not any(folder.glob("*.safetensors")):
+            download(["pytorch_model*.bin"])
+    except Exception as error:  # the Hub client's errors share no base class
+        raise UserError(
+            f"The model {path_or_id!r} is not a folder, and could not be downloaded: {str(error).splitlines()[0]}\n"
+            "Check worker.actor.model.model_path. A private or gated model needs HF_TOKEN."
+        ) from error
+    return folder
+
+
+def load_model_config(model: ModelConfig) -> Any:
+    folder = local_folder(model.model_path, weights=False)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"worker.actor.model.model_path: transformers cannot read {model.model_path}: {error}\n"
+            "If the model ships its own code, and you trust it, set worker.actor.model.trust_remote_code=true."
+        ) from error
+    _override(config, model.override_config, "worker.actor.model.override_config")
+    return config
+
+
+def _override(config: Any, values: dict[str, Any], where: str) -> None:
+    for name, value in values.items():
+        # Older vision-language configs were flat, so users still name the text model's fields at the top.
+        owners = [each for each in (config, config.get_text_config()) if hasattr(each, name)]
+        if not owners:
+            raise UserError(f"{where}.{name}: the model's config has no such field. Remove it.")
+        for owner in owners:
+            if isinstance(getattr(owner, name), transformers.PreTrainedConfig):
+                _override(getattr(owner, name), value, f"{where}.{name}")
+            else:
+                setattr(owner, name, value)
+
+
+def load_processor(model: ModelConfig) -> Any:
+    """A vision-language model's processor, or a text model's tokenizer."""
+    folder = local_folder(model.tokenizer_path or model.model_path, weights=False)
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(f"No tokenizer in {folder}: {error}\nSet worker.actor.model.tokenizer_path.") from error
+    return processor
+
+
+def model_class(config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def stored_dtype(folder: Path) -> torch.dtype:
+    """The narrowest dtype that holds the stored weights exactly. `config.json` is often wrong about it."""
+    found = set()
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            found |= {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+    floats = {name for name in found if "F" in name}
+    return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
+
+
+def load_pretrained(model: ModelConfig, dtype: torch.dtype | None = None) -> Any:
+    """The model on the CPU. In its stored dtype, the default, its weights are mapped from the files, not copied."""
+    config, folder = load_model_config(model), local_folder(model.model_path)
+    loaded, report = model_class(config).from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype or stored_dtype(folder),
+        trust_remote_code=model.trust_remote_code,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{model.model_path} lacks {len(missing)} of the model's weights, such as {missing[0]}. They would start "
+            "from random values. Check that the download is whole, and worker.actor.model.override_config."
+        )
+    return loaded.eval()
+
+
+def empty_model(model: ModelConfig, dtype: torch.dtype) -> Any:
+    """The model on the meta device."""
+    config = load_model_config(model)
+    with torch.device("meta"):
+        return model_class(config).from_config(config, dtype=dtype, trust_remote_code=model.trust_remote_code).eval()
+
+
+def end_of_sequence_ids(model: ModelConfig, tokenizer: Any) -> list[int]:
+    """Every id that ends a response."""
+    folder = local_folder(model.model_path, weights=False)
+    if (folder / "generation_config.json").exists():
+        declared = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+    else:
+        declared = getattr(load_model_config(model).get_text_config(), "eos_token_id", None)
+    ids = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
+    return sorted(ids - {None})

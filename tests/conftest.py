@@ -1,0 +1,30 @@
+import os
+import tempfile
+from functools import cache
+
+import pytest
+
+# Set before any library reads them. Subprocesses inherit them.
+os.environ.setdefault("EASYR1_CACHE", tempfile.mkdtemp(prefix="easyr1-cache-"))
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("WANDB_MODE", "offline")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(family)` is the folder of a tiny random model."""
+
+    @cache
+    def folder(family):
+        from tests.support.tiny_models import build
+
+        return build(family, tmp_path_factory.mktemp(family))
+
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    from easyr1.messages import forget_warnings
+
+    forget_warnings()
