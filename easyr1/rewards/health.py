@@ -1,0 +1,74 @@
+"""Watches the outcomes of a run, for too many failures and for scores that teach nothing."""
+
+import reprlib
+import threading
+from collections import deque
+
+from easyr1.messages import UserError, warn_once
+from easyr1.rewards.process import Request
+
+RECENT_RESPONSES = 512
+FEWEST_RESPONSES = 16  # a share of fewer would stop a run on its first mishap
+CONSTANT_AFTER = 128
+
+_excerpt = reprlib.Repr()
+_excerpt.maxstring = 300
+
+
+class Health:
+    def __init__(self, name: str, max_failure_share: float) -> None:
+        self._name, self._max_share = name, max_failure_share
+        self._seen = 0
+        self._window = RECENT_RESPONSES
+        self._failures: deque[int] = deque()  # `_seen` at each recent failure
+        self._constant: dict[str, tuple[float, int] | None] = {}  # key: (its one value, times seen), or None if varied
+        self._lock = threading.Lock()
+
+    def expect(self, responses: int) -> None:
+        """Count a call's responses up front, so that a broken function is stopped without finishing the call."""
+        with self._lock:
+            self._seen += responses
+            self._window = max(self._window, responses)
+
+    def failed(self, request: Request, reason: str, reward_type: str) -> None:
+        with self._lock:
+            self._failures.append(self._seen)
+            while self._failures[0] <= self._seen - self._window:
+                self._failures.popleft()
+            recent = min(self._seen, self._window)
+            failures = min(len(self._failures), recent)
+        case = f"{request.location}, response {_excerpt.repr(request.response)}:\n{reason}"
+        if failures > self._max_share * max(recent, FEWEST_RESPONSES):
+            given = "a list of dicts" if reward_type == "batch" else "one dict"
+            raise UserError(
+                f"{self._name} failed on at least {failures} of the last {recent} responses, more than "
+                f"worker.reward.max_failure_share ({self._max_share:g}) allows. Mend it, or raise that share. "
+                f"Its reward type is {reward_type}, so it is given {given}. The latest failure was on {case}"
+            )
+        kind = reason.splitlines()[-1].partition(":")[0] if reason.startswith("Traceback") else reason[:12]
+        warn_once(
+            f"A response could not be scored and is left out of its group. Failures like it will only be counted. {case}",
+            topic=f"reward failure: {kind if kind.replace('.', '').isidentifier() else reason[:12]}",
+        )
+
+    def scored(self, scores: dict[str, float | None]) -> dict[str, float]:
+        """The scores, less the extra keys that are not finite numbers."""
+        kept = {}
+        for key, value in scores.items():
+            if value is None:
+                warn_once(f"{self._name}: `{key}` is left out wherever it is not a finite number.")
+            else:
+                kept[key] = value
+                self._check_variety(key, value)
+        return kept
+
+    def _check_variety(self, key: str, value: float) -> None:
+        with self._lock:
+            state = self._constant.get(key, (value, 0))
+            state = self._constant[key] = (value, state[1] + 1) if state and state[0] == value else None
+        if state and state[1] == CONSTANT_AFTER:
+            hint = " If the chat template ends in `<think>`, responses lack that tag." if "format" in key else ""
+            warn_once(
+                f"The score `{key}` never varies: it was {value:g} for all of the first {CONSTANT_AFTER} responses, "
+                f"so it has taught nothing. Compare the responses with what {self._name} expects.{hint}"
+            )
