@@ -1,5 +1,6 @@
 """Watches the outcomes of a run, for too many failures and for scores that teach nothing."""
 
+import re
 import reprlib
 import threading
 from collections import deque
@@ -45,10 +46,9 @@ class Health:
                 f"worker.reward.max_failure_share ({self._max_share:g}) allows. Mend it, or raise that share. "
                 f"Its reward type is {reward_type}, so it is given {given}. The latest failure was on {case}"
             )
-        kind = reason.splitlines()[-1].partition(":")[0] if reason.startswith("Traceback") else reason[:12]
         warn_once(
-            f"A response could not be scored and is left out of its group. Failures like it will only be counted. {case}",
-            topic=f"reward failure: {kind if kind.replace('.', '').isidentifier() else reason[:12]}",
+            f"A response could not be scored and is left out of its group. More like it are only counted. {case}",
+            topic=f"reward failure: {_kind(reason)}",
         )
 
     def scored(self, scores: dict[str, float | None]) -> dict[str, float]:
@@ -72,3 +72,9 @@ class Health:
                 f"The score `{key}` never varies: it was {value:g} for all of the first {CONSTANT_AFTER} responses, "
                 f"so it has taught nothing. Compare the responses with what {self._name} expects.{hint}"
             )
+
+
+def _kind(reason: str) -> str:
+    """The line that raised, if there was one: an exception's text may differ with every response."""
+    frames = re.findall(r'^  File ".*", line \d+', reason, re.MULTILINE)
+    return frames[-1] if frames else re.sub(r"\d+", "", reason.partition(":")[0])[:40]

@@ -1,4 +1,4 @@
-"""The parent of each scoring process. It runs no user code, so it can always clean up, even after the trainer's death."""
+"""The parent of each scoring process. It runs no user code, so it can clean up even after the trainer's death."""
 
 import contextlib
 import ctypes

@@ -1,0 +1,52 @@
+"""DAPO (arXiv:2503.14476): +1 or -1 for the last `Answer:` line, and a penalty that grows near the length limit.
+
+Goes with examples/format_prompt/dapo.jinja. Filter on `accuracy_normalized`, which is 0 or 1.
+"""
+
+import re
+from typing import Any
+
+from math_verify import parse, verify
+
+REWARD_NAME = "dapo"
+REWARD_TYPE = "batch"
+
+ANSWER_LINE = re.compile(r"answer[\s*]*+:[\s*]*+(.+)", re.IGNORECASE)
+TAIL = 300  # characters in which the answer must stand
+
+
+def is_equivalent(answer: str, truth: str) -> bool:
+    """math-verify's timeout is not an `Exception`. It escapes, so that the response is counted and not scored -1."""
+    answer, truth = (text.replace("\\$", "").replace("$", "").strip().rstrip(".* ") for text in (answer, truth))
+    if answer == truth:
+        return bool(answer)
+    try:
+        gold, given = (parse(f"\\boxed{{{text}}}", raise_on_error=True) for text in (truth, answer))
+        return verify(gold, given, raise_on_error=True)
+    except Exception:
+        return False
+
+
+def length_penalty(length: int, limit: int, buffer: int) -> float:
+    """0 up to `limit - buffer` tokens, falling evenly to -1 at the limit."""
+    excess = length - (limit - buffer)
+    return 0.0 if excess <= 0 else -excess / max(buffer, excess)
+
+
+def compute_score(
+    reward_inputs: list[dict[str, Any]],
+    max_response_length: int,
+    overlong_buffer_length: int,
+    overlong_penalty_factor: float = 1.0,
+) -> list[dict[str, float]]:
+    scores = []
+    for reward_input in reward_inputs:
+        answers = ANSWER_LINE.findall(reward_input["response"][-TAIL:])
+        right = bool(answers) and is_equivalent(answers[-1], str(reward_input["ground_truth"]))
+        accuracy = 1.0 if right else -1.0
+        overlong = length_penalty(reward_input["response_length"], max_response_length, overlong_buffer_length)
+        overall = accuracy + overlong_penalty_factor * overlong
+        scores.append(
+            {"overall": overall, "accuracy": accuracy, "overlong": overlong, "accuracy_normalized": float(right)}
+        )
+    return scores

@@ -1,0 +1,26 @@
+"""R1-V style: reasoning in `<think>`, then the answer in `<answer>`. Goes with examples/format_prompt/r1v.jinja."""
+
+import re
+from typing import Any
+
+from mathruler.grader import grade_answer
+
+REWARD_NAME = "r1v"
+REWARD_TYPE = "sequential"
+
+FORMAT = re.compile(r"<think>(?>.*?</think>\s*<answer>).*</answer>", re.DOTALL)
+ANSWER = re.compile(r"(?>.*?<answer>)(.*?)</answer>", re.DOTALL)
+
+
+def answer_in(text: str) -> str:
+    """The first answer block, or else the whole text."""
+    block = ANSWER.match(text)
+    return (block[1] if block else text).strip()
+
+
+def compute_score(reward_input: dict[str, Any], format_weight: float = 0.5) -> dict[str, float]:
+    response, truth = reward_input["response"], answer_in(str(reward_input["ground_truth"]))
+    accuracy = float(grade_answer(answer_in(response), truth))
+    formatted = float(FORMAT.fullmatch(response.strip()) is not None)
+    overall = (1 - format_weight) * accuracy + format_weight * formatted
+    return {"overall": overall, "format": formatted, "accuracy": accuracy}
