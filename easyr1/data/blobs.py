@@ -1,0 +1,79 @@
+"""Where a medium's bytes are. A worker needs only this to read them."""
+
+import io
+import os
+from typing import Any, BinaryIO, NamedTuple
+
+import xxhash
+
+from easyr1.data.cache import cache_path, writing
+
+
+class Blob(NamedTuple):
+    """A file, or the bytes of one cell inside a table's file."""
+
+    path: str
+    start: int = 0
+    length: int | None = None  # None: the whole file
+
+    def open(self) -> BinaryIO:
+        if self.length is None:
+            return open(self.path, "rb")
+        return io.BufferedReader(_Window(self.path, self.start, self.length))
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    def __str__(self) -> str:
+        return self.path if self.length is None else f"the {self.length:,} bytes embedded in {self.path}"
+
+
+class FrameList(NamedTuple):
+    """A video given as pictures."""
+
+    frames: tuple[Blob, ...]
+    fps: float
+
+    def __str__(self) -> str:
+        return f"the frame list that starts with {self.frames[0]}"
+
+
+def keep(data: bytes) -> Blob:
+    """Move bytes that no table can serve from memory to the cache."""
+    name = xxhash.xxh3_128_hexdigest(data)
+    path = cache_path("media", name[:2], name)
+    if not path.exists():
+        with writing(path) as scratch:
+            scratch.write_bytes(data)
+    return Blob(str(path), 0, len(data))
+
+
+class _Window(io.RawIOBase):
+    """Part of a file, as a file."""
+
+    def __init__(self, path: str, start: int, length: int) -> None:
+        self._start, self._length, self._position = start, length, 0
+        self._descriptor = -1  # `close` runs even if opening fails
+        self._descriptor = os.open(path, os.O_RDONLY)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, (0, self._position, self._length)[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = max(0, min(len(buffer), self._length - self._position))
+        count = os.preadv(self._descriptor, [memoryview(buffer)[:wanted]], self._start + self._position)
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        if not self.closed and self._descriptor >= 0:
+            os.close(self._descriptor)
+        super().close()

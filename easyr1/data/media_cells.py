@@ -1,0 +1,128 @@
+"""The many ways that a cell can name or hold media, reduced to one."""
+
+import ast
+import base64
+import binascii
+import io
+import math
+import re
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from easyr1.data.blobs import Blob, keep
+from easyr1.data.faults import MAX_LISTED_FRAMES, BadRow
+from easyr1.data.text_tables import JSON
+from easyr1.messages import warn_once
+from easyr1.records import MediaKind
+
+Place = str | Blob  # a path as the row wrote it, or embedded bytes
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_PICTURE_NAME = re.compile(r"\.(png|jpe?g|bmp|tiff?|webp)$", re.IGNORECASE)
+_PLACE_KEYS = ("bytes", "path", "image", "video", "image_url", "video_url", "url")
+
+
+class Mention(NamedTuple):
+    """A medium as its row gives it, before any file is opened."""
+
+    kind: MediaKind
+    places: tuple[Place, ...]
+    is_frame_list: bool = False
+    fps: float | None = None
+
+
+def from_text(cell: Any) -> Any:
+    """A list that a CSV could only hold as text, in JSON's or Python's spelling. Other cells are unchanged."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.rstrip().endswith("]"):
+        for parse in (JSON.decode, ast.literal_eval):
+            try:
+                return parse(cell)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return cell
+
+
+def is_empty(cell: Any) -> bool:
+    """Null, blank, or the NaN that pandas writes for both."""
+    return cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, float) and cell != cell)
+
+
+def entries(cell: Any) -> list[Any]:
+    cell = from_text(cell)
+    return [entry for entry in (cell if _is_list(cell) else [cell]) if not is_empty(entry)]
+
+
+def are_pictures(items: list[Any]) -> bool:
+    return all(isinstance(item, str) and _PICTURE_NAME.search(item) for item in items)
+
+
+def mention(kind: MediaKind, entry: Any, fps: Any = None) -> Mention:
+    if isinstance(entry, dict) and not is_empty(entry.get("fps")):
+        fps = entry["fps"]
+    entry = _unwrap(entry)
+    if kind == "image":
+        return Mention(kind, (_place(entry),))
+    if not _is_list(entry):
+        return Mention(kind, (_place(entry),), False, _rate(fps))
+    if not 0 < len(entry) <= MAX_LISTED_FRAMES:
+        raise BadRow(f"a frame list takes 1 to {MAX_LISTED_FRAMES:,} frames, not {len(entry):,}")
+    return Mention(kind, tuple(_place(_unwrap(frame)) for frame in entry), True, _rate(fps))
+
+
+def _is_list(cell: Any) -> bool:
+    return type(cell) in (list, tuple)  # a Blob is a tuple too
+
+
+def _unwrap(entry: Any) -> Any:
+    """What `datasets`' {"bytes", "path"}, Qwen's {"video", "fps"} or OpenAI's {"image_url": {"url"}} holds."""
+    if not isinstance(entry, dict):
+        return entry
+    for key, value in entry.items():
+        if value is not None and key not in (*_PLACE_KEYS, "type", "fps"):
+            if key in ("video_start", "video_end"):
+                raise BadRow(f"{key} is not supported, and the whole clip would be shown. Cut the clip instead")
+            warn_once(f"Media entries have a field {key!r}, which is ignored. Only `fps` can be set per medium.")
+    for key in _PLACE_KEYS:
+        if not is_empty(entry.get(key)):
+            return _unwrap(entry[key])
+    raise BadRow(f"a medium needs a `path` or `bytes`, but has only {entry!r:.80}")
+
+
+def _place(entry: Any) -> Place:
+    if isinstance(entry, Blob):
+        return entry
+    if isinstance(entry, Image.Image):
+        file = io.BytesIO()
+        entry.save(file, "TIFF")  # lossless in every mode
+        entry = file.getvalue()
+    if isinstance(entry, bytes):
+        return keep(entry)
+    if hasattr(entry, "__fspath__"):
+        entry = str(entry)
+    if not isinstance(entry, str):
+        raise BadRow(f"a medium is a path or bytes, not {entry!r:.60}")
+    if is_data_uri(entry):
+        try:
+            return keep(base64.b64decode(entry.partition(",")[2]))
+        except (binascii.Error, ValueError) as error:
+            raise BadRow(f"its data: URI is not valid base64 ({error})") from error
+    entry = entry.removeprefix("file://")
+    if _URL.match(entry):
+        raise BadRow(f"{entry:.200} is a URL, and those are not fetched. Download it and give its path")
+    return entry
+
+
+def is_data_uri(text: str) -> bool:
+    return text.startswith("data:") and ";base64," in text[:100]
+
+
+def _rate(cell: Any) -> float | None:
+    if is_empty(cell):
+        return None
+    try:
+        if 0 < float(cell) < math.inf:
+            return float(cell)
+    except (TypeError, ValueError):
+        pass
+    raise BadRow(f"a video's fps is a number above 0, such as 0.5, not {cell!r:.40}")

@@ -1,0 +1,182 @@
+"""The scan before step 1: every row becomes a task, a fault or an overlong row."""
+
+import itertools
+import json
+import pickle
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+from jinja2 import TemplateError
+from tqdm import tqdm
+
+from easyr1.config.schema import Config
+from easyr1.data.cache import cache_path, name_for
+from easyr1.data.faults import MAX_ROW_PIXELS, BadRow, Overlong, nearest_column
+from easyr1.data.geometry import plan_medium
+from easyr1.data.headers import Header, HeaderReader, Request, requests
+from easyr1.data.lengths import Fitter
+from easyr1.data.rows import Draft, RowReader
+from easyr1.data.tables import RawRow, Table
+from easyr1.data.text_tables import Row
+from easyr1.messages import UserError
+from easyr1.models.prompt_format import PromptError, PromptFormat
+from easyr1.plugins import Plugin
+from easyr1.records import Task
+
+_CHUNK_ROWS = 1024  # rows whose media are probed together
+
+
+@dataclass
+class Findings:
+    """What the scan of one set found."""
+
+    name: str
+    tasks: list[bytes] = field(default_factory=list)  # pickled, at a fraction of the objects' size
+    content: Any = field(default_factory=xxhash.xxh3_128)
+    table_faults: list[str] = field(default_factory=list)  # skipping rows cannot mend these
+    row_faults: list[tuple[str, str]] = field(default_factory=list)
+    overlong: list[tuple[str, str]] = field(default_factory=list)
+    left_out: list[tuple[str, str]] = field(default_factory=list)  # by the row transform
+    columns: dict[str, None] = field(default_factory=dict)
+    rows: int = 0
+    thinned: int = 0
+    shortened: int = 0
+
+
+class Scanner:
+    def __init__(self, config: Config, prompt_format: PromptFormat) -> None:
+        self._data = data = config.data
+        self._limit_images = config.worker.rollout.limit_images
+        self._format = prompt_format
+        self._fitter = Fitter(data, prompt_format)
+        self._transform: Callable[[Row], Any] | None = None
+        if data.row_transform:
+            self._transform = Plugin.read(data.row_transform, "data.row_transform").load()
+        self.reader = RowReader(data, prompt_format.placeholders)
+
+    def scan(self, name: str, entries: list[str]) -> Findings:
+        found = Findings(name)
+        for entry in entries:
+            try:
+                self._scan_table(Table.parse(entry), found)
+            except UserError as error:
+                found.table_faults.append(str(error))
+        return found
+
+    def _scan_table(self, table: Table, found: Findings) -> None:
+        data = self._data
+        cache_file = cache_path("headers", f"{name_for((table.identity, data.image_dir))}.json")
+        reader = HeaderReader(cache_file, data.image_dir, data.filter_overlong_prompts_workers)
+        columns: dict[str, None] = {}
+        rows_before, faults_before = found.rows, len(found.row_faults)
+        rows = table.rows(data.prompt_key)
+        try:
+            with tqdm(rows, f"Reading {table.stem}", unit=" rows", delay=2, leave=False, disable=None) as progress:
+                drafts = self._drafts(iter(progress), found, columns)
+                while chunk := list(itertools.islice(drafts, _CHUNK_ROWS)):
+                    self._add_chunk(chunk, reader, found)
+        finally:
+            reader.save()
+        found.columns |= columns
+        if found.rows == rows_before:
+            raise UserError(f"{table.place} has no rows")
+        for key in ("prompt_key", "answer_key"):
+            if columns and (column := getattr(data, key)) not in columns:
+                del found.row_faults[faults_before:]  # every row has this one fault
+                found.table_faults.append(
+                    f"{table.place} has no column {column!r} (data.{key}). {nearest_column(column, columns)}"
+                )
+
+    def _drafts(
+        self, rows: Iterator[RawRow], found: Findings, columns: dict[str, None]
+    ) -> Iterator[tuple[str, str, str, Draft | BadRow]]:
+        """Each row's id, location, table folder and draft. Its cells, which may hold media, are let go."""
+        for location, folder, cells in rows:
+            task_id = f"{found.name}/{found.rows}"
+            found.rows += 1
+            try:
+                if isinstance(cells, BadRow):
+                    raise cells
+                if (row := self._transformed(cells)) is None:
+                    found.left_out.append((location, "data.row_transform left it out"))
+                    continue
+                columns.update(dict.fromkeys(row))
+                yield task_id, location, folder, self.reader.read(row)
+            except BadRow as fault:
+                yield task_id, location, folder, BadRow(str(fault))
+
+    def _transformed(self, row: Row) -> Row | None:
+        if self._transform is None:
+            return row
+        try:
+            result = self._transform(row)
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+            raise BadRow(f"data.row_transform raised {error!r} at {frame.filename} line {frame.lineno}") from error
+        if result is not None and not (isinstance(result, dict) and all(isinstance(key, str) for key in result)):
+            raise BadRow(f"data.row_transform must return a dict of named columns or None, not {result!r:.60}")
+        return result
+
+    def _add_chunk(
+        self, chunk: list[tuple[str, str, str, Draft | BadRow]], reader: HeaderReader, found: Findings
+    ) -> None:
+        headers = reader.read(
+            request
+            for _, _, folder, draft in chunk
+            if isinstance(draft, Draft)
+            for mention in draft.mentions
+            for request in requests(mention, folder)
+        )
+        for task_id, location, folder, draft in chunk:
+            try:
+                if isinstance(draft, BadRow):
+                    raise draft
+                own = [_sound(requests(mention, folder), headers) for mention in draft.mentions]
+                self._add(task_id, location, draft, own, found)
+            except Overlong as overlong:
+                found.overlong.append((location, str(overlong)))
+            except (BadRow, PromptError) as fault:
+                found.row_faults.append((location, str(fault)))
+            except TemplateError as error:
+                found.row_faults.append((location, f"the chat template refuses it: {error}"))
+
+    def _add(self, task_id: str, location: str, draft: Draft, headers: list[list[Header]], found: Findings) -> None:
+        kinds = [mention.kind for mention in draft.mentions]
+        if 0 < self._limit_images < kinds.count("image"):
+            raise BadRow(f"it has {kinds.count('image')} images, over worker.rollout.limit_images={self._limit_images}")
+        plans = [
+            plan_medium(mention, own, "video" in kinds, self._data, self._format)
+            for mention, own in zip(draft.mentions, headers, strict=True)
+        ]
+        fitted = self._fitter.fit(draft.messages, plans)
+        media = tuple(plan.ref for plan in fitted.plans)
+        pixels = sum(ref.shape.frames * ref.shape.size.width * ref.shape.size.height for ref in media)
+        if pixels > MAX_ROW_PIXELS:
+            raise BadRow(
+                f"its media have {pixels:,} pixels, and the limit is {MAX_ROW_PIXELS:,}. Lower data.max_pixels"
+            )
+
+        # Media count by their bytes, not their paths, so that moving them changes nothing.
+        paths = (self._data.image_key, self._data.video_key)
+        cells = sorted((key, cell) for key, cell in draft.columns.items() if key not in paths)
+        signatures = [header.signature for own in headers for header in own]
+        try:
+            content = json.dumps([task_id, draft.answer, cells, signatures], default=str)
+            task = pickle.dumps(Task(task_id, location, fitted.messages, media, draft.answer, draft.columns))
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise BadRow(f"its cells must be plain values, lists and dicts ({error})") from error
+        found.content.update(content.encode())
+        found.tasks.append(task)
+        found.thinned += fitted.thinned
+        found.shortened += fitted.shortened
+
+
+def _sound(wanted: list[Request], headers: dict[Request, Header | BadRow]) -> list[Header]:
+    own = [headers[request] for request in wanted]
+    for header in own:
+        if isinstance(header, BadRow):
+            raise BadRow(str(header))
+    return [header for header in own if isinstance(header, Header)]

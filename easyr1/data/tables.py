@@ -1,0 +1,167 @@
+"""From an entry of `train_files` or `val_files` to its rows."""
+
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from easyr1.data.faults import BadRow, reason
+from easyr1.data.text_tables import Row, Rows, read_csv, read_json
+from easyr1.messages import UserError, warn_once
+
+_FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".arrow", ".feather"], "arrow"),
+}
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
+_BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_SPLIT = re.compile(r"(?P<name>[\w.-]*)(?:\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
+_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(?::(?P<subset>[^:]+))?")
+
+
+class RawRow(NamedTuple):
+    location: str
+    folder: str  # of its table
+    cells: Row | BadRow
+
+
+@dataclass(frozen=True)
+class Table:
+    """`place[@split[start:stop]]`, where the place is a file, a folder or a Hub id."""
+
+    place: str
+    split: str = ""
+    bounds: tuple[str | None, str | None] = (None, None)
+
+    @classmethod
+    def parse(cls, entry: str) -> "Table":
+        entry = os.path.expanduser(entry)
+        place, at, rest = entry.rpartition("@")
+        split = _SPLIT.fullmatch(rest)
+        if os.path.exists(entry) or not at or not split:
+            return cls(entry)
+        return cls(place, split["name"], (split["start"], split["stop"]))
+
+    @property
+    def stem(self) -> str:
+        name = os.path.basename(os.path.abspath(self.place))
+        return Path(name.removesuffix(".gz")).stem if _format(name) else name.replace(":", "_")
+
+    @property
+    def long_name(self) -> str:
+        """Tells apart tables with one stem."""
+        parent = os.path.basename(os.path.dirname(os.path.abspath(self.place)))
+        return f"{self.stem}_{self.split}" if self.split else f"{parent}_{self.stem}"
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return os.path.abspath(self.place) if os.path.exists(self.place) else self.place, self.split
+
+    def rows(self, known_column: str) -> Iterator[RawRow]:
+        files = self._files()
+        if not any(self.bounds):
+            return _read(files, known_column)
+        total = sum(1 for _ in _read(files, known_column))
+        start, stop = (
+            None if not bound else round(total * int(bound[:-1]) / 100) if bound.endswith("%") else int(bound)
+            for bound in self.bounds
+        )
+        return islice(_read(files, known_column), *slice(start, stop).indices(total))
+
+    def _files(self) -> dict[Path, str]:
+        """Each file, and what messages call it."""
+        path = Path(self.place)
+        if path.is_dir():
+            return {file: str(file) for file in _split_files(path, self.split)}
+        if path.exists():
+            if self.split not in ("", "train"):
+                warn_once(f"{path} is one file and has no splits, so @{self.split} takes all of it.")
+            return {path: self.place}
+        hub = _HUB_ID.fullmatch(self.place)
+        if not hub or _format(self.place):
+            raise UserError(f"{self.place} does not exist, and is not a Hub id such as org/name:subset@split")
+        files = _hub_files(hub["id"], hub["subset"], self.split or "train")
+        name = f"{self.place}@{self.split or 'train'}"
+        return {file: f"{name} file {number}" if len(files) > 1 else name for number, file in enumerate(files, 1)}
+
+
+def _format(name: str) -> str | None:
+    return _FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix)
+
+
+def _read(files: dict[Path, str], known_column: str) -> Iterator[RawRow]:
+    for path, name in files.items():
+        folder = os.path.dirname(os.path.abspath(path))
+        try:
+            for place, cells in _read_file(path, known_column):
+                yield RawRow(f"{name} {place}", folder, cells)
+        except (OSError, ValueError, EOFError, RecursionError, NotImplementedError, zlib.error) as error:
+            raise UserError(f"{name} cannot be read as {_format(path.name)}: {reason(error)}") from error
+
+
+def _read_file(path: Path, known_column: str) -> Rows:
+    kind = _format(path.name)
+    if kind is None:
+        raise UserError(f"{path} is not a table that can be read. Save it as one of {', '.join(_FORMATS)}")
+    if kind == "json":
+        return read_json(path)
+    if kind == "csv":
+        return read_csv(path, known_column)
+    from easyr1.data.arrow_tables import read_arrow, read_parquet
+
+    return read_parquet(path) if kind == "parquet" else read_arrow(path.absolute())
+
+
+def _split_files(folder: Path, split: str) -> list[Path]:
+    """The folder's tables that belong to a split, by the words in their paths."""
+    words = {file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower())) for file in _tables_in(folder)}
+    if not words:
+        raise UserError(f"{folder} holds no table ({', '.join(_FORMATS)})")
+    splits = {name: [file for file in words if words[file] & aliases] for name, aliases in _SPLIT_WORDS.items()}
+    splits = {name: files for name, files in splits.items() if files} or {"train": list(words)}
+    if not split and len(splits) == 1:
+        split = next(iter(splits))
+    split = next((name for name, aliases in _SPLIT_WORDS.items() if split in aliases), split or "train")
+    named = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
+    files = splits.get(split) or [file for file in words if named.search(str(file.relative_to(folder)))]
+    if not files:
+        raise UserError(f"{folder} has no split {split!r}. Add one of {', '.join('@' + name for name in splits)}")
+    kind = Counter(_format(file.name) for file in files).most_common(1)[0][0]
+    if others := [file.name for file in files if _format(file.name) != kind]:
+        warn_once(f"Reading only the {kind} files in {folder}, not {others[0]}. List files to read several formats.")
+    return [file for file in files if _format(file.name) == kind]
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+        wanted = (name for name in names if not name.startswith((".", "cache-")) and name not in _BOOKKEEPING)
+        found += [Path(parent, name) for name in wanted if _format(name)]
+    return sorted(found)
+
+
+def _hub_files(name: str, subset: str | None, split: str) -> list[Path]:
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(name, subset)
+        stored = (builder.config.data_files or {}).get(split, [])
+        if stored and all(_format(file) in ("json", "csv") for file in stored):
+            # `datasets` would infer their types, and turn "007" into 7.
+            return [Path(file) for file in datasets.DownloadManager().download(list(stored))]
+        builder.download_and_prepare()
+        return [Path(file["filename"]) for file in builder.as_dataset(split).cache_files]
+    except Exception as error:  # the Hub's client, the network and each builder have their own
+        raise UserError(f"{name} is not a local path, and loading it from the Hub failed: {reason(error)}") from error

@@ -1,0 +1,171 @@
+"""JSONL, JSON and CSV, row by row. Nothing is inferred, so "007" and 1.50 keep their text."""
+
+import codecs
+import csv
+import gzip
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from easyr1.data.faults import MAX_ROW_CHARACTERS, BadRow
+from easyr1.messages import UserError, warn_once
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row | BadRow]]  # each with its place in the file, such as "line 7"
+
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of bytes that are not UTF-8
+_NOT_UTF8 = "it is not UTF-8. Save the file as UTF-8"
+_SPACE = re.compile(r"\s*")
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 20  # lines
+
+
+class Number(float):
+    """A float that prints as it was written."""
+
+    text: str
+
+    def __new__(cls, text: Any) -> "Number":
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+JSON = json.JSONDecoder(parse_float=Number, strict=False)
+
+
+def read_json(path: Path) -> Rows:
+    """One object per line or one list of objects, whatever the file's extension says."""
+    with _open(path) as file:
+        start = [line.strip() for line in itertools.islice(filter(str.strip, _lines(file, path, cut=True)), 2)]
+        file.seek(0)
+        if start and _spans_lines(start):
+            yield from _json_document(file.read(), path)
+            return
+        for number, line in enumerate(_lines(file, path), 1):
+            if text := line.strip().strip("\ufeff\x1a"):  # joined files keep their marks
+                yield f"line {number}", _json_line(text)
+
+
+def _spans_lines(start: list[str]) -> bool:
+    """Whether a file with these first lines is one document, not a row per line."""
+    if len(start) == 2 and start[1].startswith("{") and start[1].endswith("}") and not start[0].endswith(("[", ",")):
+        return False
+    return start[0].startswith("[") or (start[0].startswith("{") and (len(start) == 1 or start[0][-1] != "}"))
+
+
+def _json_line(text: str) -> Row | BadRow:
+    try:
+        return _as_row(JSON.decode(text.removesuffix(",")), text)
+    except json.JSONDecodeError as error:
+        return BadRow(f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
+    except (ValueError, RecursionError) as error:
+        return BadRow(f"it is not JSON ({error})")
+
+
+def _as_row(value: Any, text: str = "") -> Row | BadRow:
+    if not text.isascii() and _UNDECODED.search(text):
+        return BadRow(_NOT_UTF8)
+    return value if isinstance(value, dict) else BadRow(f"a row is an object with named columns, not {value!r:.40}")
+
+
+def _json_document(text: str, path: Path) -> Rows:
+    """A list of rows, an object that wraps one such list, or indented objects one after another."""
+    if undecoded := _UNDECODED.search(text):
+        line = text.count("\n", 0, undecoded.start()) + 1
+        raise UserError(f"{path} line {line}: {_NOT_UTF8}")
+    values, position = [], 0
+    try:
+        while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+            value, position = JSON.raw_decode(text, position)
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} line {error.lineno}: it is not JSON ({error.msg.removesuffix(' at')})") from error
+    if len(values) == 1 and isinstance(values[0], dict):
+        values = [values[0][key] for key in ("data", "rows") if isinstance(values[0].get(key), list)][:1] or values
+    rows = itertools.chain.from_iterable(value if isinstance(value, list) else [value] for value in values)
+    for number, row in enumerate(rows, 1):
+        yield f"row {number}", _as_row(row)
+
+
+def read_csv(path: Path, known_column: str) -> Rows:
+    """Every cell is a string. `known_column` helps to find the header and the delimiter."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with _open(path) as file:
+        lines = _lines(file, path)
+        start = list(itertools.islice(lines, _HEADER_WITHIN))
+        if not any(map(str.strip, start)):
+            return
+        skipped, delimiter = _find_header(start, known_column)
+        padded = f'{delimiter} "' in start[skipped] or f"{delimiter} " in start[skipped].strip()
+        body = itertools.chain(start[skipped:], lines)
+        reader = csv.reader(body, delimiter=delimiter, skipinitialspace=padded, strict=True)
+        header: list[str] = []
+        while True:
+            place = f"line {skipped + reader.line_num + 1}"
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:  # where the next row starts is now unknown
+                raise UserError(f'{path} {place}: {error}. Close each quoted cell, and write " as ""') from error
+            if not header:
+                header = _column_names(cells, path)
+            elif [cell.strip(" \ufeff") for cell in cells] == header:
+                warn_once(f"{path} repeats its header at {place}. Repeats are left out.", topic=f"header {path}")
+            elif "".join(cells).strip().strip("\x1a"):
+                yield place, _csv_row(header, cells, delimiter)
+
+
+def _find_header(lines: list[str], known_column: str) -> tuple[int, str]:
+    """The header's index and its delimiter. Titles and Excel's `sep=;` may come before it."""
+
+    def likelihood(candidate: tuple[int, str]) -> tuple[bool, bool, int, int]:
+        index, delimiter = candidate
+        names = [name for cell in lines[index].split(delimiter) if (name := cell.strip().strip('"').lower())]
+        return known_column.lower() in names, len(names) > 1, -index, len(names)
+
+    return max(itertools.product((i for i, line in enumerate(lines) if line.strip()), _DELIMITERS), key=likelihood)
+
+
+def _column_names(cells: list[str], path: Path) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise UserError(f"{path} has two columns named {repeated[0]!r}. Rename one")
+    return names
+
+
+def _csv_row(header: list[str], cells: list[str], delimiter: str) -> Row | BadRow:
+    if _UNDECODED.search("".join(cells)):
+        return BadRow(_NOT_UTF8)
+    if any(cells[len(header) :]) or any(header[len(cells) :]):
+        mend = f"Quote a cell that holds {delimiter!r} or a line break, and keep the {delimiter!r} of an empty cell"
+        return BadRow(f"it has {len(cells)} cells but the header has {len(header)}. {mend}")
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _open(path: Path) -> TextIO:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as file:
+        start = file.read(4)
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return opener(path, "rt", encoding="utf-32")
+    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return opener(path, "rt", encoding="utf-16")
+    if b"\0" in start:
+        raise UserError(f"{path}: {_NOT_UTF8}")
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _lines(file: TextIO, path: Path, cut: bool = False) -> Iterator[str]:
+    """Lines, never more than the limit in memory. A longer one is refused, or with `cut` comes in pieces."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS and not cut:
+            raise UserError(f"{path} line {number} is over the limit of {MAX_ROW_CHARACTERS:,} characters for a row")
+        yield line
