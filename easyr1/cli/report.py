@@ -1,0 +1,34 @@
+"""`easyr1 report RUN [RUN...]`: one self-contained page of curves and samples."""
+
+import argparse
+from pathlib import Path
+
+from easyr1.messages import UserError
+from easyr1.tracking.report.page import REPORT_FILE, write_report
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="easyr1 report", description="Write one self-contained page of curves and samples. Several runs overlay."
+    )
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or an experiment_log.jsonl")
+    parser.add_argument(
+        "-o", "--output", type=Path, help=f"default: {REPORT_FILE} in the run's folder, or here for several runs"
+    )
+    arguments = parser.parse_args(argv)
+    runs = list(dict.fromkeys(run.expanduser() for run in arguments.runs))
+    target = (arguments.output or (_folder(runs[0]) if len(runs) == 1 else Path()) / REPORT_FILE).expanduser()
+    if target.is_dir():
+        target /= REPORT_FILE
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output {target} must end in .html, or be a folder that exists.")
+    try:
+        write_report(runs, target)
+    except OSError as error:
+        raise UserError(f"Could not make {target}: {error}. --output names another place.") from None
+    print(target)
+    return 0
+
+
+def _folder(run: Path) -> Path:
+    return run.parent if run.is_file() else run

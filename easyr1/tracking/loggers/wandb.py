@@ -1,0 +1,64 @@
+"""Weights & Biases."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import wandb
+
+from easyr1.messages import log, warn_once
+from easyr1.tracking.loggers.base import Logger, Run, steps_already_sent
+from easyr1.tracking.samples import Sample, thumbnails
+
+
+class WandbLogger(Logger):
+    def __init__(self, run: Run, state: dict[str, Any]) -> None:
+        folder = os.environ.get("WANDB_DIR") or str(run.folder)
+        quiet = {"silent": True, "console": "off"}
+        mode = wandb.setup(wandb.Settings(**quiet)).settings.mode
+        offline_advice = f"so it logs offline. `wandb sync` uploads the runs in {folder}/wandb later."
+        if mode == "online" and not wandb.login(prompt=False, verify=False):
+            mode = "offline"
+            warn_once(f"wandb has no API key (set WANDB_API_KEY, or run `wandb login`), {offline_advice}")
+
+        def start(mode: str) -> Any:
+            return wandb.init(
+                project=run.project,
+                name=run.name,
+                config=run.config,
+                dir=folder,
+                mode=mode,
+                id=state.get("id"),
+                resume="allow" if state else None,
+                allow_val_change=True,
+                reinit="create_new",
+                settings=wandb.Settings(**quiet),
+            )
+
+        try:
+            self.run = start(mode)
+        except wandb.errors.CommError as error:
+            warn_once(f"wandb cannot use its server ({error}), {offline_advice}")
+            self.run = start("offline")
+        state["id"] = self.run.id
+        # With wandb's own step, a row either waits for the next one, and is lost in a kill, or takes no more values.
+        self.run.define_metric("*", step_metric="step")
+        self.already_sent = steps_already_sent("wandb", run, self.run.summary.get("step"))
+        if not (self.run.offline or self.run.disabled):
+            log.info(f"wandb: {self.run.url}")
+
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        if step not in self.already_sent:
+            self.run.log({**metrics, "step": step})
+
+    def log_samples(self, step: int, name: str, samples: list[Sample]) -> None:
+        table = wandb.Table(columns=["step", "images", "prompt", "output", "ground_truth", "score"])
+        for sample in samples:
+            images, response = [wandb.Image(image) for image in thumbnails(sample)], sample["responses"][0]
+            table.add_data(
+                step, images, sample["prompt"], response["text"], sample["answer"], response["scores"]["overall"]
+            )
+        self.log(step, {f"val/generations/{name}": table})
+
+    def close(self, failed: bool) -> None:
+        self.run.finish(exit_code=int(failed))

@@ -1,0 +1,54 @@
+"use strict";
+// Every element is built here. Strings become text nodes, so no run's data is ever read as markup.
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else node.setAttribute(name, value);
+  }
+  node.append(...children.flat().filter((child) => child !== null));
+  return node;
+}
+
+const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const color = (index) => `var(--series-${index % 8})`;
+const swatch = (paint, dashed = false) =>
+  html("span", { class: dashed ? "swatch dashed" : "swatch", style: `color: ${paint}` });
+const note = (text) => html("p", { class: "note" }, text);
+const unique = (items) => [...new Set(items)];
+const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+
+function number(value, digits = 3) {
+  if (!Number.isFinite(value)) return "–";
+  const size = Math.abs(value);
+  if (size !== 0 && (size < 1e-3 || size >= 1e6)) return Number(value.toPrecision(digits)).toExponential();
+  return String(size >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits)));
+}
+
+function duration(seconds) {
+  if (seconds < 120) return `${number(seconds)} s`;
+  return seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`;
+}
+
+function table(headings, rows) {
+  const row = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
+  const body = html("tbody", {}, rows.map((cells) => row("td", cells)));
+  return html("div", { class: "card scrolls" }, html("table", {}, html("thead", {}, row("th", headings)), body));
+}
+
+// A labelled drop-down. `onchange` gets the index of the choice.
+function chooser(label, choices, selected, onchange) {
+  const options = choices.map((choice) => html("option", {}, choice));
+  const select = html("select", { "aria-label": label, onchange: () => onchange(select.selectedIndex) }, options);
+  select.selectedIndex = selected;
+  return html("label", {}, label, select);
+}
+
+// [[step, value], ...] for the steps at which the run logged this metric.
+function points(run, metric) {
+  const values = Object.hasOwn(run.metrics, metric) ? run.metrics[metric] : [];
+  return values.map((value, index) => [run.steps[index], value]).filter(([, value]) => value !== null);
+}

@@ -1,0 +1,73 @@
+"""Gathers what runs have logged, and puts it in one page with the scripts that draw it."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from easyr1.messages import UserError, warn_once
+from easyr1.tracking.files import plain, replace
+from easyr1.tracking.history import CONFIG_FILE, LOG_FILE, flatten, read_history
+from easyr1.tracking.samples import read_samples
+
+REPORT_FILE = "report.html"
+SCRIPTS = ("elements.js", "chart.js", "curves.js", "groups.js", "main.js")
+
+
+def write_report(runs: Sequence[Path], target: Path) -> None:
+    """Each run is a run folder, or a log file such as `experiment_log.jsonl`."""
+    data = [{"name": name, **_read_run(run)} for name, run in zip(_names(runs), runs, strict=True)]
+    script = "\n".join(map(_asset, SCRIPTS))
+    page = Template(_asset("page.html")).substitute(
+        style=_asset("style.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        # Without a "<", no text can end the element that holds it.
+        data=json.dumps(plain(data), separators=(",", ":")).replace("<", "\\u003c"),
+    )
+    replace(target, page.encode())
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _read_run(run: Path) -> dict[str, Any]:
+    folder, log_file = (run.parent, run) if run.is_file() else (run, run / LOG_FILE)
+    records, samples = read_history(log_file), read_samples(folder)
+    if not records and (run.is_file() or not samples):
+        nearby = sorted(path.parent for depth in ("*", "*/*") for path in run.glob(f"{depth}/{LOG_FILE}"))
+        mend = f"Did you mean {nearby[0]}?" if nearby else f"Name a run folder that has steps in its {LOG_FILE}."
+        raise UserError(f"{run} {'has no logged steps' if run.exists() else 'does not exist'}. {mend}")
+    names = dict.fromkeys(name for record in records for name in record if name != "step")
+    return {
+        "steps": [record["step"] for record in records],
+        "metrics": {name: [_rounded(record.get(name)) for record in records] for name in names},
+        "config": _read_config(folder / CONFIG_FILE),
+        "samples": samples,
+    }
+
+
+def _rounded(value: Any) -> float | None:
+    return float(f"{value:.6g}") if isinstance(value, int | float) else None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return flatten(json.loads(path.read_bytes()), ".") if path.exists() else {}
+    except (ValueError, AttributeError):
+        warn_once(f"{path} is not a JSON object, so the report shows no settings for that run.")
+        return {}
+
+
+def _names(runs: Sequence[Path]) -> list[str]:
+    """The shortest endings of the paths that tell the runs apart."""
+    paths = [(run.parent if run.name == LOG_FILE else run).resolve() for run in runs]
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(set(paths)):
+        depth += 1
+    return [str(Path(*path.parts[-depth:])) for path in paths]

@@ -1,0 +1,74 @@
+"""`rollouts/`: every scored response, with all that the reward function was given."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from easyr1.messages import UserError, warn_once
+from easyr1.records import Group
+from easyr1.tracking.files import Attic, append, json_lines, parse_line, step_file, step_files
+
+ROLLOUTS_FOLDER = "rollouts"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class DumpedGroup:
+    step: int
+    split: str
+    task_id: str
+    inputs: list[dict[str, Any]]  # per response, what the reward function got
+    scores: list[dict[str, float]]  # and what it gave
+
+
+class RolloutWriter:
+    def __init__(self, run_folder: Path, attic: Attic) -> None:
+        self.folder = run_folder / ROLLOUTS_FOLDER
+        self.attic = attic
+        self.groups_in: dict[Path, int] = {}
+
+    def write(self, step: int, split: str, groups: Sequence[Group], inputs: Sequence[Sequence[dict[str, Any]]]) -> None:
+        path = step_file(self.folder, step, split)
+        if path not in self.groups_in:
+            self.attic.take(path)  # a resumed run may validate its first step again
+        first = self.groups_in.get(path, 0)
+        self.groups_in[path] = first + len(groups)
+        records = (
+            {"version": VERSION, "step": step, "split": split, "group": number, "task_id": group.task.id}
+            | {"scores": episode.scores, "advantage": episode.advantage, "input": given}
+            for number, (group, group_inputs) in enumerate(zip(groups, inputs, strict=True), first)
+            for episode, given in zip(group.episodes, group_inputs, strict=True)
+        )
+        append(path, json_lines(records))
+
+
+def read_rollouts(path: Path) -> Iterator[DumpedGroup]:
+    """The groups in a run folder, its `rollouts/` or one file of it, in order of step, one at a time."""
+    folder = path / ROLLOUTS_FOLDER if (path / ROLLOUTS_FOLDER).is_dir() else path
+    files = [path] if path.is_file() else [file for _, _, file in step_files(folder)]
+    if not files:
+        raise UserError(f"There are no rollouts at {path}. A run writes them if trainer.dump_rollouts is true.")
+    for file in files:
+        for (step, split, _, task_id), members in groupby(_records(file), key=_group_key):
+            records = list(members)
+            yield DumpedGroup(step, split, task_id, [r["input"] for r in records], [r["scores"] for r in records])
+
+
+def _group_key(record: dict[str, Any]) -> tuple[int, str, int, str]:
+    return record["step"], record["split"], record["group"], record["task_id"]
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            record = parse_line(line) or {}
+            if record.get("version", VERSION) != VERSION:
+                raise UserError(f"{path} has format version {record['version']}. Upgrade easyr1 to read it.")
+            if record.keys() >= {"split", "group", "task_id", "scores", "input"}:
+                yield record
+            elif not record and not line.endswith(b"\n"):
+                warn_once(f"{path} ends in a half-written line, which is left out.")
+            elif line.strip():
+                raise UserError(f"{path} line {number} is not a rollout that trainer.dump_rollouts wrote. Remove it.")
