@@ -1,0 +1,116 @@
+"""What a checkpoint keeps of its base model besides weights, so that it exports by itself."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from easyr1.checkpoint.manifest import FORMAT_VERSION, Damaged, require_known_version
+from easyr1.checkpoint.model_files import CODE_DTYPES, DTYPE_CODES, as_bytes, read_model
+from easyr1.checkpoint.names import Layout
+from easyr1.config.schema import ModelConfig
+from easyr1.models.source import load_model_config
+
+DESCRIPTION = "description.json"
+_COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "tokenizer*", "LICENSE*")
+_NOT_COMPANIONS = (".*", "*.index.json", "*_results.json", "trainer_state.json", "adapter_config.json", "fsdp_*.json")
+_MODEL_FILES = ("config.json", "generation_config.json")
+
+
+@dataclass(frozen=True)
+class Description:
+    model_path: str  # as the user gave it: a folder or a Hub id
+    base_folder: str
+    fingerprint: str
+    override_config: dict[str, Any]
+    lora: dict[str, Any] | None
+    base_tensors: dict[str, tuple[str, list[int]]]  # on-disk name: dtype and shape
+
+    @property
+    def layout(self) -> Layout:
+        return {name: (CODE_DTYPES[code], tuple(shape)) for name, (code, shape) in self.base_tensors.items()}
+
+
+def write_description(
+    actor_folder: Path, base_folder: Path, tokenizer_folder: Path, model: ModelConfig, chat_template: str | None
+) -> None:
+    """`chat_template` is the text of a template that replaces the model's own."""
+    folder = actor_folder / "huggingface"
+    folder.mkdir(parents=True, exist_ok=True)
+    # Copied, not loaded and saved again: the files keep working in every library that read the base model's.
+    for name in companions(tokenizer_folder):
+        if name not in _MODEL_FILES:
+            copy_file(tokenizer_folder / name, folder / name)
+    for name in companions(base_folder):
+        if name in _MODEL_FILES or name.endswith(".py") or name.startswith("LICENSE"):
+            copy_file(base_folder / name, folder / name)
+    if model.override_config:
+        load_model_config(model).to_json_file(folder / "config.json")
+    if chat_template is not None:
+        _replace_chat_template(folder, chat_template)
+    description = Description(
+        model_path=model.model_path,
+        base_folder=str(base_folder.absolute()),
+        fingerprint=model_fingerprint(base_folder),
+        override_config=model.override_config,
+        lora=asdict(model.lora) if model.lora.rank else None,
+        base_tensors={name: (DTYPE_CODES[w.dtype], list(w.shape)) for name, w in read_model(base_folder).items()},
+    )
+    (actor_folder / DESCRIPTION).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(description)}))
+
+
+def read_description(actor_folder: Path) -> Description:
+    try:
+        content = json.loads((actor_folder / DESCRIPTION).read_bytes())
+        require_known_version(content["format_version"], actor_folder)
+        return Description(**{name: content[name] for name in Description.__annotations__})
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise Damaged(actor_folder, f"{DESCRIPTION} is missing or cannot be read") from None
+
+
+def model_fingerprint(base_folder: Path) -> str:
+    """A hash of the config, and of every tensor's name, shape and three of its rows.
+
+    Training or merging changes nearly every row. Moving the folder or re-cutting its files changes nothing.
+    """
+    config = json.loads((base_folder / "config.json").read_bytes())
+    settings = {key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")}
+    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
+    for name, weight in sorted(read_model(base_folder).items()):
+        digest.update(f"{name} {DTYPE_CODES[weight.dtype]} {list(weight.shape)}".encode())
+        if len(weight.shape) < 2:
+            digest.update(as_bytes(weight.whole()))
+        elif weight.height:
+            for row in (0, weight.height // 2, weight.height - 1):
+                digest.update(as_bytes(weight.rows(row, row + 1)))
+    return digest.hexdigest()
+
+
+def companions(folder: Path) -> list[str]:
+    """The files of a model folder that are not weights: configs, tokenizer, processor, templates, code, licence."""
+    return [
+        path.relative_to(folder).as_posix()
+        for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
+        if path.is_file()
+        and any(fnmatch(path.name, pattern) for pattern in _COMPANIONS)
+        and not any(fnmatch(path.name, pattern) for pattern in _NOT_COMPANIONS)
+    ]
+
+
+def copy_file(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def _replace_chat_template(folder: Path, template: str) -> None:
+    # Older models keep theirs in JSON files, some of which would win over the new one.
+    (folder / "chat_template.json").unlink(missing_ok=True)
+    for path in (folder / "tokenizer_config.json", folder / "processor_config.json"):
+        if path.exists() and "chat_template" in (content := json.loads(path.read_bytes())):
+            del content["chat_template"]
+            path.write_text(json.dumps(content, indent=2))
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -1,0 +1,100 @@
+"""`checkpoint.json`: the trainer's state, and the size and checksum of every file that a resume reads."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from easyr1.checkpoint.durable import write_json
+from easyr1.messages import UserError
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+# A rank hashes its file as it writes it, and leaves the digest beside it: sealing reads no tensor back.
+DIGEST_SUFFIX = ".xxh3"
+# Exports live here. They are added, replaced and edited later, and a resume does not read them.
+UNSEALED = "actor/huggingface"
+
+
+class Damaged(UserError):
+    """A checkpoint is incomplete, or is not what was written."""
+
+    def __init__(self, folder: Path, fault: str) -> None:
+        super().__init__(folder, fault)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is damaged: {self.args[1]}."
+
+
+def seal(folder: Path, step: int, state: dict[str, Any]) -> None:
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and path.suffix != DIGEST_SUFFIX and not path.is_relative_to(folder / UNSEALED)
+    ]
+    with ThreadPoolExecutor(16) as pool:
+        digests = list(pool.map(_collect_digest, files))
+    entries = {
+        path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "xxh3_128": digest}
+        for path, digest in zip(files, digests, strict=True)
+    }
+    # The round trip turns integer keys into strings, as a reader will see them.
+    content = json.loads(json.dumps({"format_version": FORMAT_VERSION, "step": step, "files": entries, "state": state}))
+    write_json(folder / MANIFEST, {**content, "xxh3_128": _content_digest(content)})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+        require_known_version(content["format_version"], folder)
+        digest = content.pop("xxh3_128")
+    except FileNotFoundError:
+        raise Damaged(folder, f"{MANIFEST} is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(folder, f"{MANIFEST} cannot be read") from None
+    if digest != _content_digest(content):
+        raise Damaged(folder, f"{MANIFEST} fails its checksum")
+    return content
+
+
+def verify(folder: Path, manifest: dict[str, Any]) -> None:
+    files = manifest["files"]
+    for name, entry in files.items():
+        if not (folder / name).is_file():
+            raise Damaged(folder, f"{name} is missing")
+        if (size := (folder / name).stat().st_size) != entry["bytes"]:
+            raise Damaged(folder, f"{name} has {size} bytes instead of {entry['bytes']}")
+    with ThreadPoolExecutor(16) as pool:  # reading and hashing both release the GIL
+        for name, digest in zip(files, pool.map(_file_digest, (folder / name for name in files)), strict=True):
+            if digest != files[name]["xxh3_128"]:
+                raise Damaged(folder, f"{name} fails its checksum")
+
+
+def require_known_version(version: int, source: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{source} has format version {version}, and this easyr1 reads up to {FORMAT_VERSION}. Upgrade easyr1."
+        )
+
+
+def _content_digest(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+def _collect_digest(path: Path) -> str:
+    note = path.with_name(path.name + DIGEST_SUFFIX)
+    if not note.exists():
+        return _file_digest(path)
+    digest = note.read_text()
+    note.unlink()
+    return digest
+
+
+def _file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(4 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,188 @@
+"""Save and load a flat dict of tensors and DTensors with torch.distributed.checkpoint, at any rank count."""
+
+import io
+import os
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+import xxhash
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.tensor import DTensor
+
+from easyr1.checkpoint.durable import sync
+from easyr1.checkpoint.manifest import DIGEST_SUFFIX, Damaged
+from easyr1.messages import UserError
+
+METADATA = ".metadata"
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is a normal way to run
+
+
+def start_save(state: Mapping[str, torch.Tensor], actor_folder: Path, group: ProcessGroup | None) -> Future[None]:
+    """Copy this rank's part to the CPU, then write it in the background. Training may go on at once.
+
+    Every rank calls this, with a gloo group that nothing else uses meanwhile. If any rank fails, every rank's future
+    raises that rank's error: `OSError` with `ENOSPC` for a full disk.
+    """
+    snapshot = _Snapshot(state)
+    # One thread: torch drops the errors of any further ones. No copy-ahead: it would touch the GPU from this thread.
+    writer = dcp.FileSystemWriter(actor_folder, sync_files=False, thread_count=1, per_thread_copy_ahead=0)
+    writer.fs = _DurableFileSystem()
+
+    def write() -> None:
+        try:
+            with _first_failure():
+                dcp.save({}, storage_writer=writer, planner=snapshot, process_group=group, no_dist=group is None)
+        finally:
+            snapshot.copies.clear()
+
+    pool = ThreadPoolExecutor(1, thread_name_prefix="save")
+    future = pool.submit(write)
+    pool.shutdown(wait=False)
+    return future
+
+
+def load(state: Mapping[str, torch.Tensor], folder: Path, group: ProcessGroup | None) -> None:
+    """Fill `state` in place from an `actor/` folder. What is stored but not asked for stays unread."""
+    metadata = read_metadata(folder)
+    for name, tensor in state.items():
+        stored: Any = metadata.state_dict_metadata.get(name)
+        if stored is None or stored.size != tensor.shape:
+            found = "does not hold it" if stored is None else f"holds it as {list(stored.size)}"
+            raise UserError(
+                f"This run needs {name} of shape {list(tensor.shape)}, and {folder} {found}. "
+                "Resume with the model and the LoRA and freezing settings that it was saved with."
+            )
+    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    with _first_failure():
+        reader = _Reader(folder, metadata)
+        dcp.load(dict(state), storage_reader=reader, planner=planner, process_group=group, no_dist=group is None)
+
+
+def stored_names(folder: Path) -> set[str]:
+    return set(read_metadata(folder).state_dict_metadata)
+
+
+def read_metadata(folder: Path) -> dcp.Metadata:
+    """torch's index of the folder, once it is known to name only tensors, in files that are there."""
+    try:
+        metadata = _MetadataUnpickler(io.BytesIO((folder / METADATA).read_bytes())).load()
+        items = metadata.state_dict_metadata.values()
+        ends: dict[str, int] = {}
+        for place in metadata.storage_data.values():
+            ends[place.relative_path] = max(ends.get(place.relative_path, 0), place.offset + place.length)
+    except Exception as error:  # a broken pickle raises almost anything
+        raise Damaged(folder, f"{METADATA} cannot be read ({error})") from None
+    if not all(isinstance(item, dcp.TensorStorageMetadata) for item in items):
+        raise Damaged(folder, "it holds items that are not tensors")
+    for name, end in ends.items():
+        if Path(name).name != name or not (folder / name).is_file() or (folder / name).stat().st_size < end:
+            raise Damaged(folder, f"{name} is missing or cut short")
+    return metadata
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@contextmanager
+def _first_failure() -> Iterator[None]:
+    """torch wraps the ranks' errors in a BaseException, which `except Exception` would miss."""
+    try:
+        yield
+    except dcp.CheckpointException as wrapper:
+        raise wrapper.failures[min(wrapper.failures)][0] from None
+
+
+class _Snapshot(dcp.DefaultSavePlanner):
+    """Plans from the live tensors and writes from copies, so the writing thread sees no DTensor and no device."""
+
+    def __init__(self, state: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self.copies = {
+            name: local_part(tensor).to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in state.items()
+        }
+        self.plan = create_default_local_save_plan(dict(state), is_coordinator=False)
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return self.plan
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+        return self.copies[write_item.index.fqn]
+
+
+class _HashingFile(io.BufferedWriter):
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self.digest = xxhash.xxh3_128()
+        self.failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.failure = error
+            raise
+
+
+class _DurableFileSystem(FileSystem):
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike, mode: str) -> Any:
+        path = Path(path)
+        with _HashingFile(path) as file:
+            try:
+                yield file
+            finally:
+                if file.failure:  # torch.save hides a full disk behind an error of its own
+                    raise file.failure
+        sync(path)
+        if path.suffix == ".distcp":
+            path.with_name(path.name + DIGEST_SUFFIX).write_text(file.digest.hexdigest())
+
+
+class _Reader(dcp.FileSystemReader):
+    """torch's reader, which loads tensors with `weights_only`, without its unrestricted reading of the metadata."""
+
+    def __init__(self, folder: Path, metadata: dcp.Metadata) -> None:
+        super().__init__(folder)
+        self.metadata = metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self.metadata
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    ALLOWED = frozenset(
+        {
+            "torch.Size",
+            "torch.serialization._get_layout",
+            "torch.distributed.checkpoint.filesystem._StorageInfo",
+            "torch.distributed.checkpoint.metadata.BytesStorageMetadata",
+            "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
+            "torch.distributed.checkpoint.metadata.Metadata",
+            "torch.distributed.checkpoint.metadata.MetadataIndex",
+            "torch.distributed.checkpoint.metadata.StorageMeta",
+            "torch.distributed.checkpoint.metadata.TensorProperties",
+            "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
+            "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+        }
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":  # Python 3.13 moved it
+            return PurePosixPath
+        if f"{module}.{name}" in self.ALLOWED or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")

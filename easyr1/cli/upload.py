@@ -1,0 +1,70 @@
+"""`easyr1 upload`: publish checkpoints to a Hugging Face repository."""
+
+import argparse
+import logging
+import sys
+from functools import partial
+
+from easyr1.messages import UserError, log
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    if not log.hasHandlers():
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+    try:
+        _upload(options)
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="easyr1 upload",
+        description="Publish checkpoints to <environment>/<model>/<method>/<checkpoint>/, with merged weights in hf/.",
+    )
+
+    def add(name: str, **settings: object) -> None:
+        parser.add_argument(*dict.fromkeys([name, "--" + name[2:].replace("_", "-")]), **settings)  # type: ignore[arg-type]
+
+    add("--local_dir", required=True, nargs="+", metavar="DIR", help="checkpoints, or a run folder for all of its own")
+    add("--repo_id", required=True, metavar="REPO", help="owner/name; created if it does not exist")
+    add("--environment", required=True, metavar="NAME", help="the task or dataset, such as geo3k")
+    add("--model", required=True, metavar="NAME", help="such as Qwen2.5-VL-7B")
+    add("--method", required=True, metavar="NAME", help="such as grpo")
+    add("--content", choices=["model", "full"], default="model", help="full adds all that a resume reads")
+    add("--public", action="store_true", help="let the repository be public")
+    add("--overwrite", action="store_true", help="replace checkpoints that are already there")
+    add("--dry_run", action="store_true", help="list what would be sent, and contact nobody")
+    add("--dtype", choices=["fp32", "bf16", "fp16"], help="as for merge")
+    add("--base_model", metavar="MODEL", help="as for merge")
+    add("--lora_alpha", type=float, metavar="N", help="as for merge")
+    add("--trust_remote_code", action="store_true", help="as for merge")
+    return parser
+
+
+def _upload(options: argparse.Namespace) -> None:
+    from easyr1.checkpoint.export import export
+    from easyr1.checkpoint.hub import Repository, require_repo_id
+    from easyr1.checkpoint.upload import plan, publish
+
+    require_repo_id(options.repo_id)
+    uploads = plan(options.local_dir, options.environment, options.model, options.method, options.content == "full")
+    if options.dry_run:
+        print(f"Would upload to {options.repo_id} ({'public' if options.public else 'private'}):")
+        for upload in uploads:
+            print(f"  {upload.prefix}/hf/  merged from {upload.actor}")
+            for name, path in upload.training_files.items():
+                print(f"  {name}  {path.stat().st_size / 1e6:,.1f} MB")
+        print("  README.md  with its contents table brought up to date")
+        return
+    repository = Repository(options.repo_id, options.public)
+    settings = {name: getattr(options, name) for name in ("dtype", "base_model", "lora_alpha", "trust_remote_code")}
+    for upload in uploads:
+        if publish(upload, repository, partial(export, **settings), options.overwrite):
+            print(f"Uploaded {upload.prefix}/ to {repository.id}")
+        else:
+            print(f"Skipped {upload.prefix}/: {repository.id} has it already. --overwrite replaces it.")

@@ -1,0 +1,11 @@
+#!/usr/bin/env python3
+"""Export a checkpoint as a Hugging Face model. The same as `easyr1 merge`."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # a checkout needs no install
+    from easyr1.cli.merge import main
+
+    sys.exit(main(sys.argv[1:]))
