@@ -62,8 +62,8 @@ class Health:
         if self._lasting("advantage", share > MOST_GROUPS):
             log.warning(
                 f"{share:.0%} of the groups have no advantage: their responses all score the same, so they give no "
-                "gradient. If they are all wrong, use easier rows or partial credit; if all right, harder rows. A higher "
-                "worker.rollout.n or worker.rollout.temperature, or algorithm.online_filtering=true, also helps."
+                "gradient. If they are all wrong, use easier rows or partial credit; if all right, harder rows. A "
+                "higher worker.rollout.n or worker.rollout.temperature, or algorithm.online_filtering, also helps."
             )
 
     def _check_lengths(self, share: float) -> None:

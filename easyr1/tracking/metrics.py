@@ -48,7 +48,7 @@ class ValidationTally:
         self.sets[name] += [_Outcome.of(group) for group in groups if group.episodes]
 
     def metrics(self) -> dict[str, float]:
-        """Over all sets together and, if there are several, for each under `val/<set>/`. Empty if nothing was scored."""
+        """Over all sets together and, if there are several, for each under `val/<set>/`."""
         pooled = [outcome for outcomes in self.sets.values() for outcome in outcomes]
         metrics = _quality(pooled, "val/") | _lengths(pooled, self.data_config, "val_")
         if len(self.sets) > 1:

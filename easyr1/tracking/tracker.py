@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from easyr1.config.schema import Config
-from easyr1.messages import log, warn_once
+from easyr1.messages import UserError, log, warn_once
 from easyr1.records import Group
 from easyr1.tracking import samples
 from easyr1.tracking.files import Attic, encode, plain, replace, unused
@@ -23,6 +23,7 @@ from easyr1.tracking.loggers.guarded import Loggers
 from easyr1.tracking.report.page import REPORT_FILE, write_report
 from easyr1.tracking.rollouts import ROLLOUTS_FOLDER, RolloutWriter
 
+STATE_VERSION = 1
 LOGS = (LOG_FILE, GENERATIONS_FILE, samples.SAMPLES_FOLDER, ROLLOUTS_FOLDER)
 SECRET = re.compile(r"(api_?key|(^|[_-])key|token|secret|password|authorization)$", re.IGNORECASE)
 
@@ -40,6 +41,8 @@ class Tracker:
         if config.trainer.val_only:  # it must not disturb the logs of the run whose checkpoint it evaluates
             folder, resumed_step = unused(folder, "validation") if _has_logs(folder) else folder, None
         state = copy.deepcopy(state) if state and resumed_step is not None else {}
+        if state.get("version", STATE_VERSION) != STATE_VERSION:
+            raise UserError("The checkpoint's logging state is in a newer format. Upgrade easyr1 to resume it.")
         self.config, self.folder = config, folder
         self.attic = Attic(folder)
         self.history = History(folder)
@@ -59,6 +62,9 @@ class Tracker:
             trainer.project_name, trainer.experiment_name, settings, folder, self.attic, total_steps, resumed_step
         )
         self.loggers = Loggers(trainer.logger, run, self.logger_states)
+        if self.attic.folder.exists():
+            whose = "An earlier run's logs" if resumed_step is None else f"The logs after step {resumed_step}"
+            warn_once(f"{whose} were moved to {self.attic.folder}.")
 
     def __enter__(self) -> Self:
         return self
@@ -104,7 +110,8 @@ class Tracker:
         self.loggers.each(lambda logger: logger.progress(text))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": 1, "health": self.health.state_dict(), "loggers": copy.deepcopy(self.logger_states)}
+        loggers = copy.deepcopy(self.logger_states)
+        return {"version": STATE_VERSION, "health": self.health.state_dict(), "loggers": loggers}
 
     def _make_room(self, resumed_step: int | None) -> None:
         if resumed_step is not None:
@@ -114,9 +121,6 @@ class Tracker:
         elif _has_logs(self.folder):
             for name in (CONFIG_FILE, REPORT_FILE, "tensorboard", *LOGS):
                 self.attic.take(self.folder / name)
-        if self.attic.folder.exists():
-            whose = "An earlier run's logs" if resumed_step is None else f"The logs after step {resumed_step}"
-            warn_once(f"{whose} were moved to {self.attic.folder}.")
 
 
 def _has_logs(folder: Path) -> bool:

@@ -25,7 +25,7 @@ class Logger:
     """Any method may raise: the tracker reports it and goes on."""
 
     def __init__(self, run: Run, state: dict[str, Any]) -> None:
-        """`state` goes into checkpoints and comes back on resuming. A logger keeps JSON in it, by changing it in place."""
+        """What a logger puts in `state` goes into checkpoints, as JSON, and comes back on resuming."""
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         pass

@@ -13,11 +13,10 @@ class FileLogger(Logger):
     def __init__(self, run: Run, state: dict[str, Any]) -> None:
         self.path = run.folder / GENERATIONS_FILE
         # EasyR1's layout names no steps, so the state holds where each one ends.
-        if "ends" in state:
-            state["ends"] = {step: end for step, end in state["ends"].items() if int(step) <= (run.resumed_step or 0)}
-            run.attic.take_tail(self.path, max(state["ends"].values(), default=0))
         size = self.path.stat().st_size if self.path.exists() else 0
-        self.ends: dict[str, int] = state.setdefault("ends", {"-1": size})
+        known = state.get("ends", {"-1": size})
+        self.ends = state["ends"] = {s: min(end, size) for s, end in known.items() if int(s) <= (run.resumed_step or 0)}
+        run.attic.take_tail(self.path, max(self.ends.values()))
         self.written_before = set(self.ends)
 
     def log_samples(self, step: int, name: str, samples: list[Sample]) -> None:
