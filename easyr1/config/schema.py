@@ -84,7 +84,7 @@ class ModelConfig:
     enable_gradient_checkpointing: bool = key(True, "Recompute activations in the backward pass.")
     trust_remote_code: bool = key(False, "Run Python code that comes with the model.")
     freeze_vision_tower: bool = key(False, "Do not train the vision tower and its connector.")
-    vision_cache_gb: float = key(2.0, "Room per worker for a frozen tower's features.", least=0)
+    vision_cache_gb: float = key(4.0, "Host memory per worker for a frozen tower's features.", least=0)
     lora: LoraConfig = field(default_factory=LoraConfig)
 
 

@@ -33,6 +33,15 @@ class Adapter:
     def feature_width(self) -> int:
         return self.decoder.config.hidden_size
 
+    @property
+    def head_dim(self) -> int:
+        text = self.decoder.config
+        return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+
+    @property
+    def patches_per_token(self) -> int:
+        return 1
+
     def install_attention(self, device: torch.device, dtype: torch.dtype) -> None:
         self.decoder.config._attn_implementation = PACKED_ATTENTION
 

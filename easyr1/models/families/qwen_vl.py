@@ -114,6 +114,10 @@ class QwenFormat(PromptFormat):
 class QwenAdapter(Adapter):
     format_class = QwenFormat
 
+    @property
+    def patches_per_token(self) -> int:
+        return self.format.merge**2
+
     def install_attention(self, device: torch.device, dtype: torch.dtype) -> None:
         super().install_attention(device, dtype)
         if varlen_kernel(device, dtype):  # otherwise the tower loops over its windows

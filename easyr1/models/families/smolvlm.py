@@ -99,6 +99,10 @@ class SmolFormat(PromptFormat):
 class SmolAdapter(Adapter):
     format_class = SmolFormat
 
+    @property
+    def patches_per_token(self) -> int:
+        return self.model.config.scale_factor**2
+
     def pieces(self, shape: MediaShape) -> int:
         return shape.frames
 

@@ -1,0 +1,92 @@
+"""Giving the hardware keys the values of this machine, without loading torch."""
+
+import importlib.util
+import os
+import subprocess
+
+from easyr1.config.checks import no_effect, rank_contradictions
+from easyr1.config.schema import Config, Dtype
+
+_GPU_KEYS = (
+    r"worker\.(actor|ref)\.(offload\..*|fsdp\.enable_cpu_offload)|worker\.rollout\.gpu_memory_utilization"
+)
+_RANK_KEYS = r"trainer\.(nnodes|n_gpus_per_node)|worker\.(actor\.ulysses_size|rollout\.tensor_parallel_size)"
+_VLLM_KEYS = r"worker\.rollout\.(tensor_parallel_size|enforce_eager|enable_chunked_prefill|max_model_len|disable_log_stats)"
+_SHARDING_KEYS = r".*\.fsdp\.(fsdp_size|enable_rank0_init)|trainer\.(ray_timeline|max_restarts|collective_timeout)"
+
+
+def count_gpus() -> int:
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    present = sum(line.startswith("GPU ") for line in listed.splitlines())
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+
+
+def fit_to_machine(config: Config, notes: list[str], check: bool) -> list[str]:
+    """Replace every `auto` and unset hardware key. Adds to `notes`, and returns the mistakes."""
+    trainer, rollout = config.trainer, config.worker.rollout
+    gpus = count_gpus()
+    # A cluster's GPUs are counted when Ray has answered.
+    on_cluster = trainer.nnodes > 1 or bool(os.environ.get("RAY_ADDRESS"))
+    mistakes = list(rank_contradictions(config)) if trainer.n_gpus_per_node else []
+    found: list[str | None] = []
+
+    if trainer.device == "auto":
+        wants_gpus = bool(trainer.n_gpus_per_node) and (not check or bool(os.environ.get("RAY_ADDRESS")))
+        trainer.device = "cuda" if gpus or wants_gpus else "cpu"
+        if trainer.device == "cpu":
+            reason = "there is no GPU and one CPU worker runs (with trainer.device=cpu they count CPU workers)"
+            found.append(no_effect(config, _RANK_KEYS, reason))
+            trainer.nnodes = trainer.n_gpus_per_node = 1
+            config.worker.actor.ulysses_size = rollout.tensor_parallel_size = 1
+    if trainer.device == "cpu":
+        found.append(no_effect(config, _GPU_KEYS, "this run uses no GPU"))
+    if not trainer.n_gpus_per_node:
+        trainer.n_gpus_per_node = max(1, gpus) if trainer.device == "cuda" else 1
+        mistakes += rank_contradictions(config)
+    if trainer.device == "cuda" and check and not on_cluster:
+        if trainer.n_gpus_per_node > gpus:
+            mend = f"Set it to {gpus}" if gpus else "Check nvidia-smi, or set trainer.device=cpu"
+            mistakes.append(f"trainer.n_gpus_per_node: {trainer.n_gpus_per_node} GPUs wanted, {gpus} visible. {mend}.")
+        elif trainer.n_gpus_per_node < gpus:
+            found.append(f"{gpus - trainer.n_gpus_per_node} of {gpus} GPUs stay unused: see trainer.n_gpus_per_node.")
+
+    mistakes += _choose_engine(config, found, check)
+    if config.world_size == 1:
+        found.append(no_effect(config, _SHARDING_KEYS, "one worker runs, in this process"))
+    _choose_dtypes(config)
+    notes += [note for note in found if note]
+    return mistakes
+
+
+def _choose_engine(config: Config, notes: list[str | None], check: bool) -> list[str]:
+    rollout, on_gpu = config.worker.rollout, config.trainer.device == "cuda"
+    installed = importlib.util.find_spec("vllm") is not None or not check
+    if rollout.name == "auto":
+        rollout.name = "vllm" if on_gpu and installed else "transformers"
+        if on_gpu and not installed:
+            notes.append("vLLM is not installed, so the slower transformers engine generates. Install the vllm extra.")
+    if rollout.name == "transformers":
+        notes.append(no_effect(config, _VLLM_KEYS, "the engine is transformers"))
+        rollout.tensor_parallel_size = 1
+    elif not installed:
+        return ["worker.rollout.name: vLLM is not installed. Install the vllm extra, or set it to transformers."]
+    return []
+
+
+def _choose_dtypes(config: Config) -> None:
+    worker = config.worker
+    native: Dtype = "bf16" if config.trainer.device == "cuda" else "fp32"
+    actor, ref = worker.actor.fsdp, worker.ref.fsdp
+    actor.mp_param_dtype = actor.mp_param_dtype or native
+    actor.torch_dtype = actor.torch_dtype or "fp32"
+    # Following the actor makes the KL start at exactly zero.
+    ref.mp_param_dtype = ref.mp_param_dtype or actor.mp_param_dtype
+    ref.torch_dtype = ref.torch_dtype or ref.mp_param_dtype
+    worker.rollout.dtype = worker.rollout.dtype or native
+    if worker.rollout.max_logprob_gap is None:
+        worker.rollout.max_logprob_gap = 0.01 if actor.mp_param_dtype == worker.rollout.dtype == "fp32" else 0.15

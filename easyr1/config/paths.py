@@ -1,0 +1,64 @@
+"""The files that a config names."""
+
+import glob
+import re
+from pathlib import Path
+
+from easyr1.config.schema import ESTIMATORS, LOSSES, Config
+from easyr1.plugins import split_spec
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
+_TABLE_ENDING = re.compile(r".*\.(jsonl?|ndjson|parquet|[ct]sv|arrow|txt|xlsx?)(\.gz)?", re.IGNORECASE)
+
+
+def locate_files(config: Config, config_folder: Path) -> list[str]:
+    """Point each path at its file: from the working directory, else from the YAML's folder. Lists the missing."""
+    missing: list[str] = []
+
+    def find(path: str) -> str | None:
+        candidates = (Path(path).expanduser(), config_folder / path)
+        return next((str(each) for each in candidates if each.exists()), None)
+
+    def require(key: str, path: str) -> str:
+        if (found := find(path)) is None:
+            missing.append(f"{key}: {path} does not exist. Relative paths start from {Path.cwd()} or the YAML's folder.")
+        return found or path
+
+    def table(key: str, spec: str) -> str:
+        path, at, split = spec.rpartition("@") if "@" in spec and not find(spec) else (spec, "", "")
+        on_hub = _HUB_DATASET.fullmatch(path) and not _TABLE_ENDING.fullmatch(path)
+        if not find(path) and (on_hub or glob.glob(path)):
+            return spec
+        return require(key, path) + at + split
+
+    def function(key: str, spec: str) -> str:
+        path, name = split_spec(spec)
+        return f"{require(key, str(path))}:{name}"
+
+    def model(key: str, path: str) -> str:
+        return path if not find(path) and _HUB_ID.fullmatch(path) else str(Path(require(key, path)).absolute())
+
+    data, actor = config.data, config.worker.actor
+    data.train_files = [table("data.train_files", each) for each in data.train_files if each]
+    if isinstance(data.val_files, dict):
+        data.val_files = {name: table("data.val_files", each) for name, each in data.val_files.items()}
+    else:
+        data.val_files = [table("data.val_files", each) for each in data.val_files if each]
+    for prefix, section, name, locate in (
+        ("data", data, "image_dir", require),
+        ("data", data, "format_prompt", require),
+        ("data", data, "override_chat_template", require),
+        ("data", data, "row_transform", function),
+        ("algorithm", config.algorithm, "adv_estimator", function),
+        ("worker.actor", actor, "loss_type", function),
+        ("worker.actor.model", actor.model, "model_path", model),
+        ("worker.actor.model", actor.model, "tokenizer_path", model),
+        ("worker.reward", config.worker.reward, "reward_function", function),
+        ("trainer", config.trainer, "load_checkpoint_path", require),
+    ):
+        value = getattr(section, name)
+        built_in = name in ("adv_estimator", "loss_type") and (value in ESTIMATORS + LOSSES or ".py" not in value)
+        if value and not built_in:
+            setattr(section, name, locate(f"{prefix}.{name}", value))
+    return missing

@@ -1,0 +1,102 @@
+"""Building a policy on the meta device, sharding it, and filling it one tensor at a time."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from easyr1.config.schema import Config, FsdpConfig
+from easyr1.learner import lora
+from easyr1.learner.policy import Policy
+from easyr1.learner.ranks import Ranks
+from easyr1.learner.sharding import assign, needs_fsdp, shard
+from easyr1.models.adapter import decoder_layers, tower_parameters
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.models.registry import ADAPTERS, takes_packed_path
+from easyr1.models.source import DTYPES, empty_model, load_pretrained
+from easyr1.models.tower import FeatureCache, Tower
+
+
+def load_policy(config: Config, prompt_format: PromptFormat, ranks: Ranks, trainable: bool) -> Policy:
+    """The actor, or with `trainable` false the reference."""
+    settings = config.worker.actor.model
+    fsdp = config.worker.actor.fsdp if trainable else config.worker.ref.fsdp
+    stored, computed = DTYPES[fsdp.torch_dtype or "fp32"], DTYPES[fsdp.mp_param_dtype or "fp32"]
+    model = empty_model(settings, stored)
+    frozen = set(tower_parameters(model)) if settings.freeze_vision_tower else set()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trainable and name not in frozen)
+    if trainable and settings.lora.rank:
+        lora.add_adapters(model, settings.lora, frozen)
+    for parameter in model.parameters():  # a weight that never moves needs no master copy
+        parameter.data = parameter.data.to(computed if trainable and not parameter.requires_grad else stored)
+    if trainable and settings.enable_gradient_checkpointing and model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()
+    _switch_off_layer_dropout(model)
+
+    in_tower = set(tower_parameters(model).values())
+    tower_is_frozen = not any(each.requires_grad for each in in_tower) if trainable else settings.freeze_vision_tower
+    tower = None
+    if takes_packed_path(config, model.config):
+        cache = FeatureCache(settings.vision_cache_gb * 2**30) if tower_is_frozen else None
+        tower = attach_adapter(model, prompt_format, cache, ranks.device, computed)
+    policy = Policy(model, prompt_format, tower, ranks)
+
+    # Cache hits differ by rank, so a frozen tower must need no collective.
+    unsharded = in_tower if tower_is_frozen else set()
+    for parameter in unsharded:
+        parameter.data = parameter.data.to(computed)
+    sharded = needs_fsdp(config, fsdp)
+    if sharded:
+        shard(policy, fsdp, unsharded)
+    _allocate(policy, on_cpu=fsdp.enable_cpu_offload, sharded=sharded)
+    _fill(policy, config, fsdp)
+    return policy
+
+
+def attach_adapter(
+    model: Any, prompt_format: PromptFormat, cache: FeatureCache | None, device: torch.device, dtype: torch.dtype
+) -> Tower:
+    adapter = ADAPTERS[model.config.model_type](model, prompt_format)
+    adapter.install_attention(device, dtype)
+    return Tower(adapter, cache)
+
+
+def _switch_off_layer_dropout(model: Any) -> None:
+    """Older architectures drop out in the layer itself, which is in training mode while it checkpoints."""
+    for layer in decoder_layers(model):
+        for name, value in list(vars(layer).items()):
+            if "drop" in name and isinstance(value, float):
+                setattr(layer, name, 0.0)
+
+
+def _allocate(policy: Policy, on_cpu: bool, sharded: bool) -> None:
+    device = policy.ranks.device
+    policy.to_empty(device="cpu" if on_cpu else device)
+    if not sharded:
+        policy.model.tie_weights()  # leaving the meta device unties plain tensors
+    move_unsharded(policy, device)
+
+
+def move_unsharded(policy: nn.Module, device: torch.device) -> None:
+    """CPU offload covers the shards only: buffers and a frozen tower stay on the device."""
+    for tensor in itertools.chain(policy.parameters(), policy.buffers()):
+        if type(tensor) in (Tensor, nn.Parameter):
+            tensor.data = tensor.data.to(device)
+
+
+def _fill(policy: Policy, config: Config, fsdp: FsdpConfig) -> None:
+    ranks = policy.ranks
+    from_rank_0 = fsdp.enable_rank0_init and ranks.size > 1
+    source: dict[str, Tensor] = {}
+    if ranks.rank == 0 or not from_rank_0:
+        pretrained = load_pretrained(config.worker.actor.model)
+        source = dict(pretrained.named_parameters(remove_duplicate=False)) | dict(pretrained.named_buffers())
+    for name, target in itertools.chain(policy.model.named_parameters(), policy.model.named_buffers()):
+        name = lora.plain_name(name)
+        if lora.is_adapter(name):
+            assign(target, lora.initial_adapter(name, target.shape, config.data.seed), ranks.device, from_rank_0=False)
+        else:
+            assign(target, source[name].detach() if source else None, ranks.device, from_rank_0)

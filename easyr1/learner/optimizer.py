@@ -1,0 +1,110 @@
+"""AdamW over a rank's shards, with clipping."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
+
+from easyr1.config.schema import OptimConfig
+from easyr1.learner.sharding import local
+
+_EPSILON = 1e-8
+
+
+class Optimizer:
+    """Its state is keyed by parameter name, which is what lets a checkpoint load at any rank count."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter], config: OptimConfig) -> None:
+        self.parameters, self.config = parameters, config
+        self.state: dict[str, dict[str, Tensor]] = {}
+
+    def allocate(self) -> dict[str, dict[str, Tensor]]:
+        for name, parameter in self.parameters.items():
+            if name not in self.state:
+                low = self.config.strategy == "adamw_bf16"
+                moments = ["exp_avg", "exp_avg_sq", *["compensation"] * (low and parameter.dtype != torch.float32)]
+                dtype = torch.bfloat16 if low else parameter.dtype
+                self.state[name] = {moment: torch.zeros_like(parameter, dtype=dtype) for moment in moments}
+                self.state[name]["step"] = torch.zeros((), device="cpu" if low else local(parameter).device)
+        return self.state
+
+    def move(self, device: torch.device) -> None:
+        for state in self.state.values():
+            state.update({name: tensor.to(device) for name, tensor in state.items() if name != "step"})
+
+    @torch.no_grad()
+    def clip(self, max_norm: float, loss_scale: float, device: torch.device) -> float:
+        """Undo the loss scale, clip, and return the norm before clipping."""
+        for parameter in self.parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        gradients = [local(each.grad) for each in self.parameters.values() if each.grad is not None]
+        norms = torch._foreach_norm(gradients, 2, torch.float32)
+        square = torch.stack(norms).to(device).square().sum()
+        if isinstance(sample := next(iter(self.parameters.values())), DTensor):
+            dist.all_reduce(square, group=sample.device_mesh.get_group("fsdp"))
+        norm = square.sqrt().item() / loss_scale
+        if (factor := min(1.0, max_norm / (norm + 1e-6)) / loss_scale) != 1:
+            torch._foreach_mul_(gradients, factor)
+        return norm
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        self.allocate()
+        shards = [
+            (local(each), local(each.grad), {key: local(value) for key, value in self.state[name].items()})
+            for name, each in self.parameters.items()
+            if each.grad is not None
+        ]
+        if self.config.strategy == "adamw_bf16":
+            noise = torch.Generator(shards[0][0].device).manual_seed(int(shards[0][2]["step"]))
+            for weight, gradient, state in shards:
+                _low_precision_step(weight, gradient, state, lr, self.config, noise)
+            return
+        weights, gradients, states = (list(each) for each in zip(*shards, strict=True))
+        first, second, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+        beta1, beta2 = self.config.betas
+        adamw(
+            *(weights, gradients, first, second, [], steps),
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=beta1,
+            beta2=beta2,
+            lr=lr,
+            weight_decay=self.config.weight_decay,
+            eps=_EPSILON,
+        )
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+
+def _low_precision_step(
+    weight: Tensor, gradient: Tensor, state: dict[str, Tensor], lr: float, config: OptimConfig, noise: torch.Generator
+) -> None:
+    """AdamW in fp32 arithmetic on bf16 state."""
+    beta1, beta2 = config.betas
+    step = int(state["step"].add_(1))
+    gradient = gradient.float()
+    first = state["exp_avg"].float().lerp_(gradient, 1 - beta1)
+    second = state["exp_avg_sq"].float().lerp_(gradient.square(), 1 - beta2)
+    state["exp_avg"].copy_(first)
+    state["exp_avg_sq"].copy_(_round_stochastically(second, noise))
+    change = first.div_(second.div_(1 - beta2**step).sqrt_().add_(_EPSILON)).mul_(-lr / (1 - beta1**step))
+    change.add_(weight, alpha=-lr * config.weight_decay)
+    if "compensation" not in state:
+        weight.add_(change)
+        return
+    # Kahan summation: what rounding drops from this update is added to the next.
+    before = weight.float()
+    weight.copy_(before + change.add_(state["compensation"]))
+    state["compensation"].copy_(change.sub_(weight.float() - before))
+
+
+def _round_stochastically(values: Tensor, noise: torch.Generator) -> Tensor:
+    """A decay of 0.1% is below bf16's resolution, so rounding to nearest would never let the second moment fall."""
+    dither = torch.randint(1 << 16, values.shape, dtype=torch.int32, device=values.device, generator=noise)
+    return dither.add_(values.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32)

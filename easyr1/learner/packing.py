@@ -1,0 +1,122 @@
+"""Cutting trunks into micro-batches, and laying one out as `prompt A, A1 ... An, prompt B, B1 ...`."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from easyr1.config.schema import Config
+from easyr1.models.attention import Segment
+from easyr1.models.plain import continued_positions
+from easyr1.records import Branch, Prompt, Trunk
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one pass may hold. A single response with its prompt always goes, whatever its size."""
+
+    tokens: float = math.inf
+    responses: float = math.inf
+
+    @classmethod
+    def of(cls, config: Config, training: bool) -> "Budget":
+        actor, data = config.worker.actor, config.data
+        rows = (
+            actor.micro_batch_size_per_device_for_update
+            if training
+            else actor.micro_batch_size_per_device_for_experience
+        )
+        if not actor.dynamic_batching:
+            return cls(responses=rows * actor.ulysses_size)
+        tokens = actor.max_tokens_per_pack or rows * (data.max_prompt_length + data.max_response_length)
+        return cls(tokens=tokens * actor.ulysses_size)
+
+    def holds(self, tokens: int, responses: int) -> bool:
+        return tokens <= self.tokens and responses <= self.responses
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    trunks: list[Trunk]
+
+    @cached_property
+    def branches(self) -> list[Branch]:
+        return [branch for trunk in self.trunks for branch in trunk.branches]
+
+    def per_token(self, field: str) -> np.ndarray:
+        """A field of the branches, end to end."""
+        return np.concatenate([getattr(branch, field) for branch in self.branches])
+
+
+@dataclass(frozen=True, eq=False)
+class FlatPack:
+    ids: np.ndarray  # [tokens]
+    positions: np.ndarray  # [axes, tokens]
+    segments: list[Segment]
+    predictors: np.ndarray  # [response tokens]: the token whose hidden state predicts each
+
+
+def flatten(pack: Pack, multiple: int = 1) -> FlatPack:
+    """The length is padded to a multiple of `multiple`, with a segment that nothing sees."""
+    ids, positions, segments, predictors = [], [], [], []
+    length = 0
+    for trunk in pack.trunks:
+        prompt, prompt_index = trunk.prompt, len(segments)
+        ids.append(prompt.ids)
+        positions.append(prompt.positions)
+        segments.append(Segment(len(prompt.ids)))
+        length += len(prompt.ids)
+        prompt_end = length - 1
+        for branch in trunk.branches:
+            fed = len(branch.ids) - 1  # the last token predicts nothing
+            predictors.append(np.r_[prompt_end, length : length + fed])
+            if fed:
+                ids.append(branch.ids[:-1])
+                positions.append(continued_positions(prompt, fed))
+                segments.append(Segment(fed, prompt_index))
+                length += fed
+    if padding := -length % multiple:
+        ids.append(np.zeros(padding, np.int64))
+        positions.append(np.zeros((len(positions[0]), padding), np.int64))
+        segments.append(Segment(padding))
+    return FlatPack(np.concatenate(ids), np.concatenate(positions, axis=1), segments, np.concatenate(predictors))
+
+
+def plan_packs(trunks: list[Trunk], budget: Budget, padded: bool) -> list[Pack]:
+    """First fit, largest first. On the padded path a pack holds rows of one prompt."""
+    parts = [part for trunk in trunks for part in _split(trunk, budget, padded)]
+    if padded:
+        return [Pack([part]) for part in parts]
+    packs: list[list[Trunk]] = []
+    loads: list[tuple[int, int]] = []  # tokens and responses
+    for part in sorted(parts, key=lambda part: -part.tokens):
+        tokens, responses = part.tokens, len(part.branches)
+        fits = (i for i, load in enumerate(loads) if budget.holds(load[0] + tokens, load[1] + responses))
+        if (index := next(fits, len(packs))) == len(packs):
+            packs.append([])
+            loads.append((0, 0))
+        packs[index].append(part)
+        loads[index] = (loads[index][0] + tokens, loads[index][1] + responses)
+    return [Pack(each) for each in packs]
+
+
+def _split(trunk: Trunk, budget: Budget, padded: bool) -> list[Trunk]:
+    """Parts that each fit the budget. Each repeats the prompt, so there are as few as first fit finds."""
+    parts: list[Trunk] = []
+    for branch in sorted(trunk.branches, key=lambda branch: -len(branch.ids)):
+        for part in parts:
+            rows = len(part.branches) + 1
+            longest_row = len(trunk.prompt.ids) + len(part.branches[0].ids)
+            if budget.holds(rows * longest_row if padded else part.tokens + len(branch.ids), rows):
+                part.branches.append(branch)
+                break
+        else:
+            parts.append(Trunk(trunk.prompt, [branch]))
+    return parts
+
+
+def filler_pack() -> Pack:
+    """For a rank with fewer packs than the others, which must still take part in every collective."""
+    token, number = np.zeros(1, np.int64), np.zeros(1, np.float32)
+    return Pack([Trunk(Prompt("", token, token[None]), [Branch(token, number)])])

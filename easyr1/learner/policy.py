@@ -1,0 +1,108 @@
+"""One forward over a pack: tower, embedding, decoder and head. It is FSDP's root."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from easyr1.learner.media_exchange import local_features
+from easyr1.learner.packing import Pack, flatten
+from easyr1.learner.ranks import Ranks
+from easyr1.models.adapter import tower_parameters
+from easyr1.models.attention import Layout, PackedLayout
+from easyr1.models.head import ChunkedHead, HeadInput
+from easyr1.models.plain import padded_rows
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.models.tower import Tower
+from easyr1.models.ulysses import UlyssesLayout, sum_over_ranks
+
+
+class Policy(nn.Module):
+    def __init__(self, model: Any, prompt_format: PromptFormat, tower: Tower | None, ranks: Ranks) -> None:
+        """Without a `tower`, which holds the family's adapter, this is the plain path."""
+        super().__init__()
+        self.model = model
+        self.format, self.tower, self.ranks = prompt_format, tower, ranks
+        self._trainable_tower = [name for name, each in tower_parameters(model).items() if each.requires_grad]
+        self._checkpointed = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+    def forward(self, pack: Pack, head: ChunkedHead | None, reference: HeadInput | None = None) -> Any:
+        """The fields of `TokenScores` as [response tokens, 4], or without a `head` the input to one."""
+        # These layers checkpoint only in training mode. Their children stay in evaluation mode, so dropout is off.
+        for layer in self._checkpointed:
+            layer.training = torch.is_grad_enabled()
+        try:
+            head_input, scored = self._packed(pack, self.tower) if self.tower else self._plain(pack)
+        finally:
+            for layer in self._checkpointed:
+                layer.training = False
+        if head is None:
+            return head_input
+        targets = pack.per_token("ids")
+        scores = head(head_input, self._on_device(targets[scored]), reference)
+        if self.ranks.ulysses is None:
+            return scores
+        whole = scores.new_zeros(len(targets), scores.shape[1]).index_copy(0, self._on_device(scored), scores)
+        return sum_over_ranks(whole, self.ranks.ulysses)
+
+    def _packed(self, pack: Pack, tower: Tower) -> tuple[HeadInput, np.ndarray]:
+        """Also returns which response tokens this rank scores: all, but for Ulysses."""
+        group, device = self.ranks.ulysses, self.ranks.device
+        flat = flatten(pack, self.ranks.ulysses_size)
+        length = len(flat.ids) // self.ranks.ulysses_size
+        start = length * (group.rank() if group else 0)
+        mine = slice(start, start + length)
+
+        anchor = self._tower_anchor()
+        embeddings = self.model.get_input_embeddings()(self._on_device(flat.ids[mine])) + anchor
+        slots = features = None
+        if media := [medium for trunk in pack.trunks for medium in trunk.prompt.media]:
+            all_slots = np.flatnonzero(np.isin(flat.ids, self.format.feature_ids))
+            features = local_features(tower, media, all_slots // length, group, embeddings.new_zeros(()) + anchor)
+            slots = self._on_device(all_slots[all_slots // length == start // length] - start)
+
+        layout: Layout = PackedLayout(flat.segments, device)
+        layout = UlyssesLayout(layout, group) if group else layout
+        hidden = tower.adapter.hidden_states(
+            embeddings, self._on_device(flat.positions[:, mine]), slots, features, layout
+        )
+        scored = np.flatnonzero(flat.predictors // length == start // length)
+        predicting = hidden.index_select(0, self._on_device(flat.predictors[scored] - start))
+        return HeadInput(predicting, self.model.get_output_embeddings().weight), scored
+
+    def _plain(self, pack: Pack) -> tuple[HeadInput, np.ndarray]:
+        [trunk] = pack.trunks
+        embedding, responses = self.model.get_input_embeddings(), [branch.ids for branch in trunk.branches]
+        inputs = padded_rows(self.format, trunk.prompt, responses, self.ranks.device, embedding.weight.dtype)
+        with embedding.register_forward_hook(lambda _module, _ids, output: output + self._tower_anchor()):
+            logits = self.model(**inputs, use_cache=False).logits
+        first = len(trunk.prompt.ids) - 1
+        rows = np.concatenate([np.full(len(ids), row) for row, ids in enumerate(responses)])
+        columns = np.concatenate([first + np.arange(len(ids)) for ids in responses])
+        return HeadInput(logits[self._on_device(rows), self._on_device(columns)], None), np.arange(len(rows))
+
+    def _tower_anchor(self) -> Tensor | float:
+        """Zero, as a function of every trainable tower weight.
+
+        A pack without media then gives them zero gradients instead of none, and all ranks reduce the same tensors.
+        """
+        if not self._trainable_tower or not torch.is_grad_enabled():
+            return 0.0
+        return _Anchor.apply(*(self.model.get_parameter(name) for name in self._trainable_tower))
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array).to(self.ranks.device, non_blocking=True)
+
+
+class _Anchor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> Tensor:
+        ctx.shapes = [weight.shape for weight in weights]
+        return weights[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
+        zero = torch.zeros_like(upstream)
+        return tuple(zero.expand(shape) for shape in ctx.shapes)

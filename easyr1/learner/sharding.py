@@ -1,0 +1,95 @@
+"""FSDP2, applied from outside: one unit per decoder layer, and a root for everything else."""
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from easyr1.config.schema import Config, FsdpConfig
+from easyr1.learner.policy import Policy
+from easyr1.models.adapter import decoder_layers
+from easyr1.models.source import DTYPES
+
+WHOLE_GRADIENT_SHARE = 0.1  # of a device's memory, up to which gradients stay unreduced between micro-batches
+
+
+def needs_fsdp(config: Config, fsdp: FsdpConfig) -> bool:
+    """One rank uses it too, for mixed precision or CPU offload."""
+    offloads = fsdp.enable_cpu_offload and config.trainer.device == "cuda"
+    return config.world_size > 1 or fsdp.torch_dtype != fsdp.mp_param_dtype or offloads
+
+
+def shard(policy: Policy, fsdp: FsdpConfig, unsharded: set[nn.Parameter]) -> None:
+    offloads = fsdp.enable_cpu_offload and policy.ranks.device.type == "cuda"
+    precision = MixedPrecisionPolicy(
+        DTYPES[fsdp.mp_param_dtype or "fp32"], DTYPES[fsdp.mp_reduce_dtype], cast_forward_inputs=False
+    )
+    mesh, offload = policy.ranks.mesh(fsdp.fsdp_size), CPUOffloadPolicy() if offloads else OffloadPolicy()
+    layers = decoder_layers(policy.model)
+    for unit in [*layers, policy]:
+        # The root's weights are the first that the backward pass needs.
+        reshard = fsdp.enable_full_shard and unit is not policy
+        fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=reshard,
+            mp_policy=precision,
+            offload_policy=offload,
+            ignored_params=unsharded if unit is policy else None,
+        )
+    if policy.ranks.device.type == "cuda" and mesh.shape[-1] > 1:
+        units = [unit for unit in [policy, *layers] if isinstance(unit, FSDPModule)]
+        for unit, following in zip(units, units[1:], strict=False):
+            unit.set_modules_to_forward_prefetch([following])
+
+
+def reshard(policy: nn.Module) -> None:
+    """Free the gathered weights that a pass without gradients leaves behind."""
+    for unit in policy.modules():
+        if isinstance(unit, FSDPModule):
+            unit.reshard()
+
+
+class GradientSync:
+    """Between micro-batches, skips whatever communication there is memory to skip."""
+
+    def __init__(self, policy: Policy, fsdp: FsdpConfig) -> None:
+        self.root = policy if isinstance(policy, FSDPModule) else None
+        self.keeps_weights = not fsdp.enable_full_shard
+        ranks, gradient_bytes = policy.ranks, sum(4 * each.numel() for each in policy.parameters() if each.requires_grad)
+        if ranks.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(ranks.device).total_memory
+        else:
+            memory = psutil.virtual_memory().total // ranks.size
+        short = ranks.maximum(gradient_bytes > WHOLE_GRADIENT_SHARE * memory)  # the ranks must agree
+        self.keeps_gradients = ranks.size > 1 and not short and not fsdp.enable_cpu_offload
+
+    def before_backward(self, last: bool) -> None:
+        if self.root is not None:
+            self.root.set_requires_gradient_sync(last or not self.keeps_gradients)
+            self.root.set_reshard_after_backward(last or not self.keeps_weights)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def gathered(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The whole tensor, cast before it travels."""
+    tensor = tensor.detach().to(device, dtype)
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
+def assign(target: Tensor, whole: Tensor | None, device: torch.device, from_rank_0: bool) -> None:
+    """Fill a tensor, or this rank's shard of it. With `from_rank_0`, only that rank passes the values."""
+    if from_rank_0:
+        buffer = torch.empty(target.shape, dtype=target.dtype, device=device)
+        whole = buffer if whole is None else buffer.copy_(whole)
+        dist.broadcast(whole, 0)
+    assert whole is not None
+    if isinstance(target, DTensor):
+        whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    local(target).copy_(local(whole))

@@ -1,0 +1,147 @@
+"""From hidden states to what the loss needs per token, without keeping a [tokens, vocabulary] tensor."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+BANNED_LOGIT = -1e9  # finite, so that probability times log-probability is 0 and not NaN
+_CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**28}
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """How logits become the policy's probabilities. `top_k` and `top_p` only shape what the engine samples from."""
+
+    temperature: float
+    banned_ids: Tensor
+    top_k: int = -1
+    top_p: float = 1.0
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
+    def log_probs(self, logits: Tensor) -> Tensor:
+        return (logits.float() / self.temperature).index_fill_(1, self.banned_ids, BANNED_LOGIT).log_softmax(-1)
+
+    def kept(self, log_probs: Tensor) -> Tensor:
+        """Which tokens [rows, vocabulary] survive top-k and then top-p."""
+        count = min(self.top_k, log_probs.shape[1]) if self.top_k > 0 else log_probs.shape[1]
+        best = log_probs.topk(count).values
+        if self.top_p < 1:
+            probs = best.softmax(-1)
+            last = (probs.cumsum(-1) - probs < self.top_p).sum(-1, keepdim=True) - 1
+            return log_probs >= best.gather(1, last)
+        return log_probs >= best[:, -1:]
+
+
+class TokenScores(NamedTuple):
+    """Each is float32 [tokens]."""
+
+    log_probs: Tensor
+    entropy: Tensor
+    full_kl: Tensor  # zero without a reference
+    log_kept: Tensor  # log of the mass that top-k and top-p keep; it has no gradient
+
+
+class HeadInput(NamedTuple):
+    """Logits in factored form. Without a weight, `hidden` is the logits themselves."""
+
+    hidden: Tensor  # [tokens, hidden]
+    weight: Tensor | None  # [vocabulary, hidden]
+
+    def logits(self, rows: slice) -> Tensor:
+        return self.hidden[rows] if self.weight is None else self.hidden[rows] @ self.weight.T
+
+
+def score_logits(logits: Tensor, targets: Tensor, distribution: Distribution, ref_logits: Tensor | None) -> Tensor:
+    """The definition, in plain autograd: the fields of `TokenScores` stacked as [tokens, 4]."""
+    log_probs = distribution.log_probs(logits)
+    probs = log_probs.exp()
+    sampled = log_probs.gather(1, targets[:, None])[:, 0]
+    full_kl = log_kept = torch.zeros_like(sampled)
+    if ref_logits is not None:
+        full_kl = (probs * (log_probs - distribution.log_probs(ref_logits))).sum(-1)
+    if distribution.truncates:
+        log_kept = (probs.detach() * distribution.kept(log_probs.detach())).sum(-1).log()
+    return torch.stack([sampled, -(probs * log_probs).sum(-1), full_kl, log_kept], dim=1)
+
+
+def _logit_gradient(
+    logits: Tensor, targets: Tensor, distribution: Distribution, ref_logits: Tensor | None, upstream: Tensor, entropy: bool
+) -> Tensor:
+    """The gradient of `score_logits`, written out so that it needs few [rows, vocabulary] temporaries."""
+    log_probs = distribution.log_probs(logits)
+    probs = log_probs.exp()
+    of_sampled, of_entropy, of_kl, _ = (upstream / distribution.temperature).split(1, dim=1)
+    factor = -of_sampled
+    if entropy:
+        factor = factor - of_entropy * (log_probs - (probs * log_probs).sum(-1, keepdim=True))
+    if ref_logits is not None:
+        ratio = log_probs - distribution.log_probs(ref_logits)
+        factor = factor + of_kl * (ratio - (probs * ratio).sum(-1, keepdim=True))
+    return probs.mul_(factor).scatter_add_(1, targets[:, None], of_sampled).to(logits.dtype)
+
+
+@cache
+def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=True)
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    distribution: Distribution
+    entropy_gradient: bool = False
+    compile: bool = False
+
+    def __call__(self, head: HeadInput, targets: Tensor, reference: HeadInput | None = None) -> Tensor:
+        """The same as `score_logits`."""
+        if head.weight is None:
+            ref_logits = reference.logits(slice(None)) if reference else None
+            return score_logits(head.hidden, targets, self.distribution, ref_logits)
+        return _Chunked.apply(head.hidden, head.weight, targets, reference, self)
+
+    def run(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return (_compiled(function) if self.compile else function)(*arguments)
+
+
+def _chunks(head: HeadInput, reference: HeadInput | None) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    assert head.weight is not None
+    size = max(1, _CHUNK_ELEMENTS[head.hidden.device.type] // len(head.weight))
+    for start in range(0, len(head.hidden), size):
+        rows = slice(start, start + size)
+        yield rows, head.logits(rows), reference.logits(rows) if reference else None
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, reference: HeadInput | None, head: ChunkedHead
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        ctx.reference, ctx.head = reference, head
+        scores = hidden.new_empty(len(hidden), len(TokenScores._fields), dtype=torch.float32)
+        for rows, logits, ref_logits in _chunks(HeadInput(hidden, weight), reference):
+            scores[rows] = head.run(score_logits, logits, targets[rows], head.distribution, ref_logits)
+        return scores
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets = ctx.saved_tensors
+        head, trains_weight = ctx.head, ctx.needs_input_grad[1]
+        of_hidden = torch.empty_like(hidden)
+        # Summing many chunks in half precision would lose the small ones.
+        of_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
+        for rows, logits, ref_logits in _chunks(HeadInput(hidden, weight), ctx.reference):
+            arguments = (targets[rows], head.distribution, ref_logits, upstream[rows], head.entropy_gradient)
+            of_logits = head.run(_logit_gradient, logits, *arguments)
+            of_hidden[rows] = of_logits @ weight
+            if of_weight is not None and weight.dtype == torch.float32:
+                of_weight.addmm_(of_logits.T, hidden[rows])
+            elif of_weight is not None:
+                of_weight += of_logits.T @ hidden[rows]
+        return of_hidden, None if of_weight is None else of_weight.to(weight.dtype), None, None, None

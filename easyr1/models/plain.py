@@ -1,0 +1,36 @@
+"""Inputs for transformers' own forward, which every model has."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.records import Prompt
+
+
+def continued_positions(prompt: Prompt, count: int) -> np.ndarray:
+    """[axes, count]: a response goes on from the prompt's last token, on every axis."""
+    return prompt.positions[:, -1:] + 1 + np.arange(count)
+
+
+def padded_rows(
+    prompt_format: PromptFormat, prompt: Prompt, responses: list[np.ndarray], device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    """One right-padded row per response, each with its own copy of the prompt and the media."""
+    rows, longest = len(responses), max(map(len, responses))
+    lengths = torch.tensor([len(prompt.ids) + len(response) for response in responses])
+    filler = prompt.ids[-1]  # any id that is no placeholder
+    ids = [np.pad(np.r_[prompt.ids, each], (0, longest - len(each)), constant_values=filler) for each in responses]
+    inputs: dict[str, Tensor] = {"input_ids": torch.tensor(np.stack(ids))}
+    inputs["attention_mask"] = (torch.arange(len(prompt.ids) + longest) < lengths[:, None]).long()
+    if len(prompt.positions) > 1:
+        positions = np.concatenate([prompt.positions, continued_positions(prompt, longest)], axis=1)
+        inputs["position_ids"] = torch.tensor(positions)[:, None].repeat(1, rows, 1)
+    for name, value in prompt_format.model_inputs(prompt).items():
+        if value.shape == (1, len(prompt.ids)):  # one entry per token, such as token types
+            value = pad(value, (0, longest))
+        inputs[name] = torch.cat([value.to(dtype) if value.is_floating_point() else value] * rows)
+    return {name: value.to(device) for name, value in inputs.items()}

@@ -1,0 +1,56 @@
+"""What the two transformers engines share: a model in this process, and a queue."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.rollout.engine import Request, Weights
+
+
+class EmbeddedEngine:
+    def __init__(self, model: Any, prompt_format: PromptFormat, stop_ids: list[int], owns_weights: bool) -> None:
+        """An engine that does not own its weights runs the learner's very model, and has nothing to sync."""
+        self.model = model
+        self.format = prompt_format
+        self.stop_ids = frozenset(stop_ids)
+        self.owns_weights = owns_weights
+        self.version: int | None = None
+        self.device, self.dtype = model.device, model.get_input_embeddings().weight.dtype
+        self.banned_ids = torch.tensor(prompt_format.banned_ids, dtype=torch.long, device=self.device)
+        self.waiting: deque[Request] = deque()
+
+    def submit(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def abort(self, request_ids: Iterable[int] | None = None) -> None:
+        chosen = None if request_ids is None else set(request_ids)
+
+        def is_aborted(request: Request) -> bool:
+            return chosen is None or request.id in chosen
+
+        self.waiting = deque(request for request in self.waiting if not is_aborted(request))
+        self._abort_running(is_aborted)
+
+    def _abort_running(self, is_aborted: Callable[[Request], bool]) -> None:
+        raise NotImplementedError
+
+    def sleep(self) -> None:
+        self.version = None
+        if self.owns_weights and self.device.type == "cuda":
+            for parameter in self.model.parameters():
+                parameter.untyped_storage().resize_(0)
+
+    @torch.no_grad()
+    def wake(self, weights: Weights, version: int, after_sync: Callable[[], None]) -> None:
+        if self.owns_weights:
+            for parameter in self.model.parameters():
+                if not parameter.untyped_storage().size():
+                    parameter.untyped_storage().resize_(parameter.nbytes)
+            targets = self.model.state_dict()
+            for name, tensor in weights:
+                targets[name].copy_(tensor)
+        self.version = version
+        after_sync()

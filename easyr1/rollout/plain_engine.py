@@ -1,0 +1,63 @@
+"""The transformers engine for the plain path: the model's own forward and cache, one prompt at a time."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from easyr1.models.plain import continued_positions, padded_rows
+from easyr1.rollout.embedded import EmbeddedEngine
+from easyr1.rollout.engine import Completion, Request
+from easyr1.rollout.sampling import Response, sample_tokens
+
+
+class PlainEngine(EmbeddedEngine):
+    _running: tuple[Request, Iterator[Completion | None]] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self._running)
+
+    @torch.no_grad()
+    def step(self) -> list[Completion]:
+        if self._running is None and self.waiting:
+            request = self.waiting.popleft()
+            self._running = request, self._generate(request)
+        if self._running is None or (completion := next(self._running[1])) is None:
+            return []
+        self._running = None
+        return [completion]
+
+    def _abort_running(self, is_aborted: Callable[[Request], bool]) -> None:
+        if self._running and is_aborted(self._running[0]):
+            self._running = None
+
+    def _generate(self, request: Request) -> Iterator[Completion | None]:
+        """Yields after every token."""
+        assert self.version is not None, "the engine is asleep"
+        prompt, sampling = request.prompt, request.sampling
+        inputs: dict[str, Any] = padded_rows(self.format, prompt, [np.zeros(0, np.int64)], self.device, self.dtype)
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            inputs["logits_to_keep"] = 1
+        positions = torch.tensor(continued_positions(prompt, sampling.max_tokens), device=self.device)
+        responses = live = [Response(sampling, self.stop_ids) for _ in range(request.n)]
+        seeds = request.seed + torch.arange(request.n, device=self.device)
+        origin = torch.zeros(request.n, dtype=torch.long, device=self.device)  # each live row's row in the cache
+        for index in range(sampling.max_tokens):
+            output = self.model(**inputs, use_cache=True)
+            tokens, log_probs = sample_tokens(output.logits[origin, -1], seeds, index, sampling, self.banned_ids)
+            for response, token, log_prob in zip(live, tokens.tolist(), log_probs.tolist(), strict=True):
+                response.append(token, log_prob)
+            if not (kept := [row for row, response in enumerate(live) if not response.done]):
+                break
+            cache_name = "cache_params" if "cache_params" in output else "past_key_values"
+            if index == 0 or len(kept) < len(live):
+                output[cache_name].reorder_cache(origin[kept])
+            live, seeds, origin = [live[row] for row in kept], seeds[kept], torch.arange(len(kept), device=self.device)
+            inputs = {"input_ids": tokens[kept, None], cache_name: output[cache_name]}
+            if len(positions) > 1:
+                inputs["position_ids"] = positions[:, None, index : index + 1].repeat(1, len(kept), 1)
+            yield None
+        yield Completion(request.id, [response.sample() for response in responses], self.version)

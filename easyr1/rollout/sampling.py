@@ -1,0 +1,82 @@
+"""Drawing tokens so that a response depends on its own seed alone, not on its batch or its device."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from easyr1.models.head import BANNED_LOGIT, Distribution
+from easyr1.rollout.engine import Sample, Sampling
+
+# SplitMix64's constants, as signed integers.
+_GOLDEN, _MIX_1, _MIX_2 = (each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def sample_tokens(
+    logits: Tensor, seeds: Tensor, index: int, sampling: Sampling, banned_ids: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Token number `index` of each response, and its log-prob. `logits` is [rows, vocabulary] and `seeds` [rows]."""
+    distribution = Distribution(sampling.temperature or 1.0, banned_ids, sampling.top_k, sampling.top_p)
+    log_probs = distribution.log_probs(logits)
+    if sampling.temperature == 0:
+        tokens = log_probs.argmax(-1)
+    else:
+        if distribution.truncates:
+            log_probs = log_probs.masked_fill(~distribution.kept(log_probs), BANNED_LOGIT).log_softmax(-1)
+        tokens = _gumbel_max(log_probs, seeds, index)
+    return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
+
+
+def _gumbel_max(log_probs: Tensor, seeds: Tensor, index: int) -> Tensor:
+    """Pick a block of the vocabulary, then a token in it: exact, with 2 sqrt(V) random numbers instead of V.
+
+    Unlike a search of the cumulative sum, it almost never changes its pick when rounding changes.
+    """
+    rows, vocabulary = log_probs.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    blocks = pad(log_probs, (0, side * side - vocabulary), value=BANNED_LOGIT).view(rows, side, side)
+    counters = torch.arange(2 * side * index, 2 * side * (index + 1), device=seeds.device)
+    noise = -(-_uniform(seeds, counters).log()).log()
+    block = (blocks.logsumexp(-1) + noise[:, :side]).argmax(-1)
+    inside = blocks[torch.arange(rows, device=block.device), block]
+    return block * side + (inside + noise[:, side:]).argmax(-1)
+
+
+def _uniform(seeds: Tensor, counters: Tensor) -> Tensor:
+    """float64 [seeds, counters], strictly between 0 and 1."""
+    bits = _mix(_mix(seeds)[:, None] + (counters + 1) * _GOLDEN)
+    return (_shift(bits, 12).double() + 0.5) / 2**52
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = (bits ^ _shift(bits, 30)) * _MIX_1
+    bits = (bits ^ _shift(bits, 27)) * _MIX_2
+    return bits ^ _shift(bits, 31)
+
+
+def _shift(bits: Tensor, count: int) -> Tensor:
+    return (bits >> count) & (2 ** (64 - count) - 1)  # torch's shift copies the sign bit
+
+
+class Response:
+    """A response while it grows."""
+
+    def __init__(self, sampling: Sampling, stop_ids: Collection[int]) -> None:
+        self.limit = sampling.max_tokens
+        self.stop_ids = () if sampling.ignore_eos else stop_ids
+        self.ids: list[int] = []
+        self.log_probs: list[float] = []
+        self.done = False
+
+    def append(self, token: int, log_prob: float) -> None:
+        if not self.done:
+            self.ids.append(token)
+            self.log_probs.append(log_prob)
+            self.done = token in self.stop_ids or len(self.ids) == self.limit
+
+    def sample(self) -> Sample:
+        ids, log_probs = np.array(self.ids, np.int64), np.array(self.log_probs, np.float32)
+        return Sample(ids, log_probs, "stop" if self.ids[-1] in self.stop_ids else "length")

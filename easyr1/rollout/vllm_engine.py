@@ -1,0 +1,153 @@
+"""vLLM in the worker's own process, on the actor's device."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from easyr1.config.checks import longest_response
+from easyr1.config.schema import Config
+from easyr1.models.head import BANNED_LOGIT
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.models.source import DTYPES, local_folder
+from easyr1.rollout.engine import Completion, PromptMismatchError, Request, Sample, Weights
+
+_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+_CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+def engine_arguments(config: Config, prompt_format: PromptFormat) -> dict[str, Any]:
+    rollout, model, on_gpu = config.worker.rollout, config.worker.actor.model, config.trainer.device == "cuda"
+    longest = rollout.max_model_len or config.data.max_prompt_length + longest_response(config)
+    arguments = {
+        "model": str(local_folder(model.model_path, weights=False)),
+        "tokenizer": str(local_folder(model.tokenizer_path or model.model_path, weights=False)),
+        "trust_remote_code": model.trust_remote_code,
+        "hf_overrides": model.override_config,
+        "load_format": "dummy",  # the first sync brings the real weights
+        "generation_config": "vllm",  # a model's own sampling defaults must not apply
+        "dtype": DTYPES[rollout.dtype or "fp32"],
+        "seed": rollout.seed,
+        "logprobs_mode": "processed_logprobs",
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": rollout.tensor_parallel_size,
+        "disable_custom_all_reduce": True,  # it needs to see its peers' GPUs, and each worker sees one
+        "max_model_len": longest,
+        "max_num_batched_tokens": max(rollout.max_num_batched_tokens, longest),
+        "enable_prefix_caching": True,  # what lets a group share its prompt
+        "enforce_eager": rollout.enforce_eager or not on_gpu,
+        "enable_sleep_mode": on_gpu,
+        "disable_log_stats": rollout.disable_log_stats,
+    }
+    if on_gpu:
+        arguments["gpu_memory_utilization"] = rollout.gpu_memory_utilization
+    if rollout.enable_chunked_prefill:  # vLLM warns that forcing it off can give wrong output
+        arguments["enable_chunked_prefill"] = True
+    if prompt_format.placeholders and not on_gpu:
+        arguments["skip_mm_profiling"] = True
+    return arguments
+
+
+class VllmEngine:
+    """Every rank of a tensor-parallel group schedules by itself, so all must get the same calls in the same order."""
+
+    def __init__(self, config: Config, prompt_format: PromptFormat, stop_ids: list[int]) -> None:
+        self.on_gpu = config.trainer.device == "cuda"
+        quiet = {} if config.worker.rollout.disable_log_stats else {"VLLM_LOGGING_LEVEL": "INFO"}
+        for name, value in (_ENVIRONMENT | quiet | ({} if self.on_gpu else _CPU_ENVIRONMENT)).items():
+            os.environ.setdefault(name, value)
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        import vllm
+
+        self.llm = vllm.LLM(**engine_arguments(config, prompt_format))
+        self.core = self.llm.llm_engine
+        self.format, self.stop_ids = prompt_format, stop_ids
+        self.version: int | None = None
+        self.asleep = False
+        self.running: dict[str, Request] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running)
+
+    def submit(self, request: Request) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        sampling = request.sampling
+        parameters = SamplingParams(
+            n=request.n if sampling.temperature else 1,  # vLLM gives response i the seed plus i
+            seed=request.seed,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=max(sampling.top_k, 0),
+            max_tokens=sampling.max_tokens,
+            ignore_eos=sampling.ignore_eos,
+            stop_token_ids=[] if sampling.ignore_eos else self.stop_ids,
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        # Set afterwards, since the constructor would clamp the bias to -100.
+        parameters.logit_bias = dict.fromkeys(self.format.banned_ids, BANNED_LOGIT) or None
+        [prompt] = self.core.renderer.render_cmpl([self.format.vllm_prompt(request.prompt)])
+        _require_same_ids(prompt["prompt_token_ids"], request)
+        self.core.add_request(str(request.id), prompt, parameters)
+        self.running[str(request.id)] = request
+
+    def step(self) -> list[Completion]:
+        assert self.version is not None, "the engine is asleep"
+        completions = []
+        for output in self.core.step():
+            if output.finished:
+                request = self.running.pop(output.request_id)
+                samples = [_sample(each) for each in sorted(output.outputs, key=lambda each: each.index)]
+                completions.append(Completion(request.id, samples * (request.n // len(samples)), self.version))
+        return completions
+
+    def abort(self, request_ids: Iterable[int] | None = None) -> None:
+        names = list(self.running) if request_ids is None else [str(each) for each in request_ids]
+        self.core.abort_request([name for name in names if self.running.pop(name, None)])
+
+    def sleep(self) -> None:
+        self.version = None
+        if self.on_gpu and not self.asleep:
+            self.llm.sleep(level=2)  # discards the weights instead of copying them to the host
+            self.asleep = True
+
+    def wake(self, weights: Weights, version: int, after_sync: Callable[[], None]) -> None:
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        # One call and one generator: vLLM rebuilds a fused layer that arrives in part from empty memory.
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        after_sync()
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["kv_cache"])
+            self.asleep = False
+        if not self.core.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds the old weights' keys and values.")
+        self.core.reset_mm_cache()
+        self.core.reset_encoder_cache()
+        self.version = version
+
+
+def _require_same_ids(engine_ids: list[int], request: Request) -> None:
+    ours = request.prompt.ids.tolist()
+    if list(engine_ids) != ours:
+        pairs = enumerate(zip(engine_ids, ours, strict=False))
+        first = next((index for index, (one, other) in pairs if one != other), min(len(ours), len(engine_ids)))
+        raise PromptMismatchError(
+            f"vLLM expands the prompt to {len(engine_ids)} tokens and the learner to {len(ours)}, and they differ from "
+            f"token {first} on. Use the vLLM and transformers versions that easyr1 pins, or set "
+            "worker.rollout.name=transformers",
+            request.id,
+        )
+
+
+def _sample(output: Any) -> Sample:
+    log_probs = [options[token].logprob for token, options in zip(output.token_ids, output.logprobs, strict=True)]
+    ids = np.array(output.token_ids, np.int64)
+    return Sample(ids, np.array(log_probs, np.float32), "length" if output.finish_reason == "length" else "stop")
