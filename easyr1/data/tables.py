@@ -26,6 +26,7 @@ _SPLIT_WORDS = {
     "test": {"test", "testing", "eval", "evaluation"},
 }
 _BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_LFS_POINTER = b"version https://git-lfs"
 _SPLIT = re.compile(r"(?P<name>[\w.-]*)(?:\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(?::(?P<subset>[^:]+))?")
 
@@ -114,6 +115,9 @@ def _read_file(path: Path, known_column: str) -> Rows:
     kind = _format(path.name)
     if kind is None:
         raise UserError(f"{path} is not a table that can be read. Save it as one of {', '.join(_FORMATS)}")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UserError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its repository")
     if kind == "json":
         return read_json(path)
     if kind == "csv":

@@ -18,6 +18,7 @@ Rows = Iterator[tuple[str, Row | BadRow]]  # each with its place in the file, su
 
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of bytes that are not UTF-8
 _NOT_UTF8 = "it is not UTF-8. Save the file as UTF-8"
+_WRAPPED_ROWS = re.compile(r'"(data|rows)":\s*\[\s*\{')
 _SPACE = re.compile(r"\s*")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines
@@ -45,7 +46,7 @@ def read_json(path: Path) -> Rows:
     with _open(path) as file:
         start = [line.strip() for line in itertools.islice(filter(str.strip, _lines(file, path, cut=True)), 2)]
         file.seek(0)
-        if start and _spans_lines(start):
+        if start and _is_one_document(start):
             yield from _json_document(file.read(), path)
             return
         for number, line in enumerate(_lines(file, path), 1):
@@ -53,11 +54,13 @@ def read_json(path: Path) -> Rows:
                 yield f"line {number}", _json_line(text)
 
 
-def _spans_lines(start: list[str]) -> bool:
+def _is_one_document(start: list[str]) -> bool:
     """Whether a file with these first lines is one document, not a row per line."""
     if len(start) == 2 and start[1].startswith("{") and start[1].endswith("}") and not start[0].endswith(("[", ",")):
         return False
-    return start[0].startswith("[") or (start[0].startswith("{") and (len(start) == 1 or start[0][-1] != "}"))
+    if len(start) == 1 and _WRAPPED_ROWS.search(start[0]):
+        return True
+    return start[0].startswith("[") or (start[0].startswith("{") and not start[0].endswith(("}", "},")))
 
 
 def _json_line(text: str) -> Row | BadRow:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import av
 from av.container import InputContainer
@@ -26,11 +27,13 @@ class _SeekFailed(Exception):
 def _open(blob: Blob) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     # With no protocol allowed, a playlist cannot make FFmpeg open other files or the network.
     options = {"protocol_whitelist": "none"}
-    with blob.open() as file, av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
-        stream = container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-            raise BadRow("it has no video stream that can be decoded")
-        yield container, stream
+    with blob.open() as file:
+        nameless = SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell)  # FFmpeg reads patterns into names
+        with av.open(nameless, "r", container_options=options, metadata_errors="ignore") as container:
+            stream = container.streams.best("video")
+            if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+                raise BadRow("it has no video stream that can be decoded")
+            yield container, stream
 
 
 def read_header(blob: Blob) -> tuple[Size, int, float]:
@@ -44,16 +47,17 @@ def read_header(blob: Blob) -> tuple[Size, int, float]:
         check_pixels(first.width, first.height)
         size = Size(first.height, first.width) if _quarter_turns(first) % 2 else Size(first.width, first.height)
         rate = float(stream.average_rate or stream.guessed_rate or 25)
-        if stream.frames and stream.duration and stream.time_base and container.format.name != "gif":
+        is_steady = math.isclose(rate, stream.guessed_rate or rate, rel_tol=0.01) and container.format.name != "gif"
+        if is_steady and stream.frames and stream.duration and stream.time_base:
             # A clip that was cut without re-encoding counts frames that it never shows.
             return size, max(1, min(stream.frames, round(stream.duration * stream.time_base * rate))), rate
     return size, *_count_frames(blob, rate)
 
 
 def _count_frames(blob: Blob, stated_rate: float) -> tuple[int, float]:
-    """For containers such as WebM that state no count. Packets are read but not decoded."""
+    """For a header with no count, as in WebM, or a variable rate, whose length it may misstate. Nothing is decoded."""
     with _open(blob) as (container, stream):
-        ticks = [packet.pts for packet in _packets(container, stream) if packet.size]
+        ticks = [packet.pts for packet in _packets(container, stream) if not packet.is_discard]
         known = [tick for tick in ticks if tick is not None]
         span = float((max(known) - min(known)) * stream.time_base) if known and stream.time_base else 0.0
     if not span or abs(span - (len(ticks) - 1) / stated_rate) < _EARLY:
@@ -109,7 +113,7 @@ def _timed(container: InputContainer, stream: av.VideoStream, interval: float) -
 
 def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
     """Every frame that can be decoded. The final None drains the decoder, even where the file breaks off."""
-    for packet in itertools.chain((packet for packet in _packets(container, stream) if packet.size), [None]):
+    for packet in itertools.chain(_packets(container, stream), [None]):
         try:
             yield from stream.decode(packet)
         except av.FFmpegError:
@@ -118,7 +122,7 @@ def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vi
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
     try:
-        yield from container.demux(stream)
+        yield from (packet for packet in container.demux(stream) if packet.size)
     except (av.InvalidDataError, av.EOFError):
         return
 
