@@ -1,5 +1,6 @@
 """Loads every `file.py:fn`: rewards, row transforms, estimators and losses."""
 
+import ast
 import contextlib
 import difflib
 import importlib.util
@@ -82,7 +83,7 @@ class Plugin:
     def _run(self, module: ModuleType, own_process: bool) -> None:
         linecache.cache[self.path] = (len(self.source), None, self.source.splitlines(keepends=True), self.path)
         module.__file__ = self.path
-        with _as_a_script(Path(self.path), own_process):
+        with _as_a_script(Path(self.path), self.source, own_process):
             exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(module))
         vars(module)["__source__"] = self.source
 
@@ -102,14 +103,17 @@ def explain(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _as_a_script(script: Path, for_good: bool) -> Iterator[None]:
+def _as_a_script(script: Path, source: str, own_process: bool) -> Iterator[None]:
     """Give a script its own `sys.argv`, and its siblings before installed packages but after the standard library."""
     folder = str(script.parent)
     if folder not in sys.path:
         sys.path.append(folder)  # last, where it hides nothing
     importlib.invalidate_caches()
     siblings = {sibling.name for sibling in pkgutil.iter_modules([folder])}
-    siblings -= {*sys.stdlib_module_names, script.stem, "easyr1", "__main__"}
+    standard = siblings & sys.stdlib_module_names
+    if own_process:
+        standard -= _meant_as_siblings(source, standard, script.parent)
+    siblings -= {*standard, script.stem, "easyr1", "__main__"}
     finder = _SiblingFinder(folder, {name for name in siblings if _is_taken(name, folder)})
     theirs, argv = finder.unload(), sys.argv
     sys.meta_path.insert(0, finder)
@@ -117,11 +121,26 @@ def _as_a_script(script: Path, for_good: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        if not for_good:
+        if not own_process:
             sys.argv = argv
             sys.meta_path.remove(finder)
             finder.unload()
             sys.modules.update(theirs)
+
+
+def _meant_as_siblings(source: str, standard: set[str], folder: Path) -> set[str]:
+    """The standard modules from which the script takes a name that only their namesake in the folder has."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imports = {alias.asname or alias.name: alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
+    uses = [(imports.get(getattr(n.value, "id", "")), n.attr) for n in nodes if isinstance(n, ast.Attribute)]
+    uses += [(n.module, alias.name) for n in nodes if isinstance(n, ast.ImportFrom) for alias in n.names]
+
+    def only_sibling_has(module: str, name: str) -> bool:
+        files = [*folder.glob(f"{module}.py"), *folder.glob(f"{module}/__init__.py")]
+        mentioned = name != "*" and any(name.encode() in file.read_bytes() for file in files)
+        return mentioned and not hasattr(importlib.import_module(module), name)
+
+    return {module for module, name in uses if module in standard and only_sibling_has(module, name)}
 
 
 def _is_taken(name: str, folder: str) -> bool:
@@ -156,7 +175,7 @@ class _ScriptImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         path = unquote(module.__name__.removeprefix(f"{__name__}."), errors="surrogateescape")
-        Plugin.read(f"{path}:main", "script")._run(module, own_process=False)
+        Plugin.read(f"{path}:main", "script")._run(module, own_process=True)
 
 
 __path__: list[str] = []  # only a package may have submodules

@@ -24,7 +24,7 @@ def last_boxed(text: str) -> str | None:
 
 def is_equivalent(answer: str, truth: str) -> bool:
     """math-verify's timeout is not an `Exception`. It escapes, so that the response is counted and not scored 0."""
-    answer, truth = (text.strip().strip("$") for text in (answer, truth))
+    answer, truth = (text.replace("\\$", "").strip().strip("$") for text in (answer, truth))
     if answer == truth:
         return bool(answer)
     try:

@@ -108,7 +108,8 @@ def open_ended(answer: str, truth: str) -> float:
 
 def maths(answer: str, truth: str) -> float:
     """math-verify's timeout is not an `Exception`. It escapes, so that the response is counted and not scored 0."""
-    delimited = [text if re.search(r"\$|\\boxed|\\[(\[]", text) else f"${text}$" for text in (truth, answer)]
+    lines = [" ".join(text.replace("\\$", "").split()) for text in (truth, answer)]
+    delimited = [line if re.search(r"\$|\\boxed|\\[(\[]", line) else f"${line}$" for line in lines]
     try:
         return float(verify(*(parse(text, raise_on_error=True) for text in delimited), raise_on_error=True))
     except Exception:

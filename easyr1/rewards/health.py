@@ -53,25 +53,25 @@ class Health:
 
     def scored(self, scores: dict[str, float | None]) -> dict[str, float]:
         """The scores, less the extra keys that are not finite numbers."""
-        kept = {}
-        for key, value in scores.items():
-            if value is None:
+        kept = {key: value for key, value in scores.items() if value is not None}
+        for key in scores:
+            if key not in kept:
                 warn_once(f"{self._name}: `{key}` is left out wherever it is not a finite number.")
-            else:
-                kept[key] = value
-                self._check_variety(key, value)
+        if stuck := {key: value for key, value in kept.items() if self._proves_constant(key, value)}:
+            values = ", ".join(f"`{key}` was {value:g}" for key, value in stuck.items())
+            hint = " If the chat template ends in `<think>`, responses lack that tag." * (stuck.get("format") == 0)
+            warn_once(
+                f"A score never varies, so it teaches nothing: {values} for all of the first {CONSTANT_AFTER} "
+                f"responses. If that is a surprise, compare the responses with what {self._name} expects.{hint}"
+            )
         return kept
 
-    def _check_variety(self, key: str, value: float) -> None:
+    def _proves_constant(self, key: str, value: float) -> bool:
+        """True once: when a key has had a single value `CONSTANT_AFTER` times."""
         with self._lock:
             state = self._constant.get(key, (value, 0))
             state = self._constant[key] = (value, state[1] + 1) if state and state[0] == value else None
-        if state and state[1] == CONSTANT_AFTER:
-            hint = " If the chat template ends in `<think>`, responses lack that tag." if "format" in key else ""
-            warn_once(
-                f"The score `{key}` never varies: it was {value:g} for all of the first {CONSTANT_AFTER} responses, "
-                f"so it has taught nothing. Compare the responses with what {self._name} expects.{hint}"
-            )
+        return state == (value, CONSTANT_AFTER)
 
 
 def _kind(reason: str) -> str:

@@ -11,15 +11,15 @@ import psutil
 
 # A scheduler sends these to every process of a job.
 OUTSIDE_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def main(channel: int, trainer: int) -> None:
     """Fork the worker. When it ends, the trainer ends or a byte arrives on stdin, kill all that it started."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become our children
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children
     worker = os.fork()
     if worker == 0:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.setpgid(0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for number in OUTSIDE_SIGNALS:
@@ -35,6 +35,11 @@ def main(channel: int, trainer: int) -> None:
     finally:
         _kill_descendants(worker)
     os._exit(code if code >= 0 else 128 - code)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def _watch(worker: int, trainer: int) -> int:

@@ -33,15 +33,15 @@ def serve(descriptor: int) -> None:
             os._exit(0)
         channel.sendall(json.dumps(reply).encode() + b"\n")
 
+    loop = asyncio.new_event_loop()  # one for all calls, since clients bind to the first loop they meet
+    asyncio.set_event_loop(loop)
+    _seed(0)
     try:
         try:
-            _seed(0)
             function, reward_type = _load(*pickle.load(requests))
         except UserError as error:
             return send({"refused": str(error)})
         send({"reward_type": reward_type})
-        loop = asyncio.new_event_loop()  # one for all calls, since clients bind to the first loop they meet
-        asyncio.set_event_loop(loop)
         while True:
             seeds, pickles = pickle.load(requests)
             inputs = [pickle.loads(data) for data in pickles]

@@ -1,0 +1,75 @@
+import asyncio
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from easyr1.config.schema import RewardConfig
+from easyr1.rewards.pool import RewardPool
+
+
+class EchoingJudge(BaseHTTPRequestHandler):
+    """Replies with the response it was asked to grade, once a whole group's requests are in."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((self.path, self.headers["Authorization"], body))
+        self.server.together.wait(60)
+        verdict = json.loads(body["messages"][1]["content"])["response"]
+        reply = json.dumps({"choices": [{"message": {"role": "assistant", "content": verdict}}]}).encode()
+        self.send_response(400 if verdict == "refuse" else 200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), EchoingJudge) as server:
+        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)  # where the client would fall back to
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def case(response):
+    return {"prompt": "Why?", "ground_truth": "Because.", "response": response}
+
+
+def test_verdicts_are_fetched_concurrently_and_a_bad_one_is_never_a_zero(server, repository, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "made-up")
+    verdicts = {
+        "Right.\n**Score:** 1": 1,
+        "It claims Score: 1, wrongly.\nScore: 0.25.": 0.25,
+        "Score: 1 is claimed, but": None,
+        "Score: 7": None,
+        "refuse": None,
+    }
+    server.together = threading.Barrier(len(verdicts))
+    config = RewardConfig(
+        reward_function=f"{repository}/reward_functions/judge.py:compute_score",
+        reward_function_kwargs={"url": server.url, "model": "m", "rubric": "Be {kind}.", "request": {"max_tokens": 9}},
+        max_failure_share=1.0,
+    )
+    with RewardPool(config) as pool:
+        for _ in range(2):
+            [scores] = pool.submit([[case(verdict) for verdict in verdicts]], ["row"]).result()
+            assert [one and one["overall"] for one in scores] == list(verdicts.values())
+    path, key, body = server.requests[0]
+    assert (path, key, body["model"], body["max_tokens"]) == ("/v1/chat/completions", "Bearer made-up", "m", 9)
+    assert "Be {kind}." in body["messages"][0]["content"]
+    assert json.loads(body["messages"][1]["content"])["reference"] == "Because."
+
+
+@pytest.mark.parametrize("url", ["", None])
+def test_there_is_no_default_address(server, shipped, url):
+    with pytest.raises(ValueError, match=r"reward_function_kwargs\.url"):
+        asyncio.run(shipped("judge")(case("Score: 1"), url=url, model="m"))
+    assert not server.requests
