@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from jinja2 import StrictUndefined
-from jinja2.sandbox import SandboxedEnvironment
+
+from easyr1.data.template import PromptTemplate
 
 BOX, SHIFTED, OTHER = [0, 0, 2, 2], [1, 0, 3, 2], [5, 5, 9, 9]
 POINTS = [[0, 0], [300, 0], [600, 0]]
@@ -130,9 +130,10 @@ def test_no_prediction_raises_or_leaves_the_range(score):
 
 @pytest.fixture
 def render(repository):
-    def render(name, **variables):
-        source = (repository / "examples/format_prompt" / f"{name}.jinja").read_text()
-        return SandboxedEnvironment(undefined=StrictUndefined).from_string(source).render(variables)
+    def render(name, content, **row):
+        template = PromptTemplate(str(repository / "examples/format_prompt" / f"{name}.jinja"))
+        assert template.unknown_variables(row) == []
+        return template.render(content, row)
 
     return render
 
