@@ -1,5 +1,7 @@
 """The KL term: its estimate from sampled tokens, and its weight."""
 
+import math
+
 from torch import Tensor
 
 from easyr1.config.schema import AlgorithmConfig
@@ -30,7 +32,7 @@ class KlController:
         self.adaptive = config.kl_type == "adaptive"
 
     def update(self, mean_kl: float, responses: int) -> None:
-        if self.adaptive:
+        if self.adaptive and math.isfinite(mean_kl):
             error = min(max(float(mean_kl) / self.config.kl_target - 1, -0.2), 0.2)
             # Without the floor, a horizon far shorter than a step would turn the penalty into a bonus.
             self.coef *= max(1 + error * responses / self.config.kl_horizon, 0.1)

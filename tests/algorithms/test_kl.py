@@ -36,6 +36,7 @@ def test_low_var_kl_is_bounded_with_a_finite_gradient():
         ("adaptive", 0.2, 1000, 1.02),
         ("adaptive", 0.09, 1000, 0.99),
         ("adaptive", 0.0, 1000, 0.98),
+        ("adaptive", float("nan"), 1000, 1),
         ("adaptive", 0.0, 10**6, 0.1),
     ],
 )
