@@ -23,7 +23,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flatten(nested: Mapping[str, Any], separator: str = "/") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}{separator}{rest}": leaf for rest, leaf in flatten(value, separator).items()}

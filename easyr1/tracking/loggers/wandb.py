@@ -10,18 +10,20 @@ from easyr1.messages import log, warn_once
 from easyr1.tracking.loggers.base import Logger, Run, steps_already_sent
 from easyr1.tracking.samples import Sample, thumbnails
 
+# Without the timeout, a server that has gone away keeps a finished run, and its GPUs, for ever.
+SETTINGS: dict[str, Any] = {"silent": True, "console": "off", "finish_timeout": 120, "finish_timeout_raises": True}
+
 
 class WandbLogger(Logger):
     def __init__(self, run: Run, state: dict[str, Any]) -> None:
         folder = os.environ.get("WANDB_DIR") or str(run.folder)
-        quiet = {"silent": True, "console": "off"}
-        mode = wandb.setup(wandb.Settings(**quiet)).settings.mode
+        mode = wandb.setup(wandb.Settings(silent=True)).settings.mode
         offline_advice = f"so it logs offline. `wandb sync` uploads the runs in {folder}/wandb later."
         if mode == "online" and not wandb.login(prompt=False, verify=False):
             mode = "offline"
             warn_once(f"wandb has no API key (set WANDB_API_KEY, or run `wandb login`), {offline_advice}")
 
-        def start(mode: str) -> Any:
+        def start(mode: Any) -> Any:
             return wandb.init(
                 project=run.project,
                 name=run.name,
@@ -32,7 +34,7 @@ class WandbLogger(Logger):
                 resume="allow" if state else None,
                 allow_val_change=True,
                 reinit="create_new",
-                settings=wandb.Settings(**quiet),
+                settings=wandb.Settings(**SETTINGS),
             )
 
         try:
