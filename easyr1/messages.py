@@ -1,6 +1,9 @@
 """How the trainer speaks to its user."""
 
+import contextlib
 import logging
+import os
+import sys
 
 log = logging.getLogger("easyr1")
 
@@ -9,6 +12,14 @@ _said: set[str] = set()
 
 class UserError(Exception):
     """Something the user can mend. It is printed without a traceback, so it names the cause and the mend."""
+
+
+class RowFault(Exception):
+    """A worker found a prompt to be wrong. Workers do not know rows, so the driver adds which one it was."""
+
+    def __init__(self, message: str, request_id: int | None = None, digests: frozenset[str] = frozenset()) -> None:
+        super().__init__(message, request_id, digests)
+        self.message, self.request_id, self.digests = message, request_id, digests
 
 
 def warn_once(message: str, topic: str | None = None) -> None:
@@ -26,3 +37,31 @@ def forget_warnings() -> None:
 def listing(heading: str, items: list[str]) -> str:
     """A heading over one bullet per item."""
     return "\n".join([heading, *(f"  - {item}" for item in items)])
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        with contextlib.suppress(OSError):  # a closed terminal or a full disk must not end the run
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # above the progress bar, not through it
+
+
+def speak_on_console() -> None:
+    if not log.handlers:
+        log.addHandler(_Console())
+        log.setLevel(logging.INFO)
+
+
+def quiet_libraries() -> None:
+    """Call it before they are imported. A variable that the user has set wins."""
+    for name, value in {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "DATASETS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }.items():
+        os.environ.setdefault(name, value)

@@ -19,15 +19,23 @@ class Optimizer:
         self.parameters, self.config = parameters, config
         self.state: dict[str, dict[str, Tensor]] = {}
 
-    def allocate(self) -> dict[str, dict[str, Tensor]]:
+    def _moments(self, parameter: Tensor) -> dict[str, torch.dtype]:
+        if self.config.strategy == "adamw":
+            return dict.fromkeys(["exp_avg", "exp_avg_sq"], parameter.dtype)
+        rounds = parameter.dtype != torch.float32
+        return dict.fromkeys(["exp_avg", "exp_avg_sq", *["compensation"] * rounds], torch.bfloat16)
+
+    def state_bytes(self) -> int:
+        """Over all shards."""
+        weights = self.parameters.values()
+        return sum(each.numel() * dtype.itemsize for each in weights for dtype in self._moments(each).values())
+
+    def allocate(self) -> None:
         for name, parameter in self.parameters.items():
             if name not in self.state:
-                low = self.config.strategy == "adamw_bf16"
-                moments = ["exp_avg", "exp_avg_sq", *["compensation"] * (low and parameter.dtype != torch.float32)]
-                dtype = torch.bfloat16 if low else parameter.dtype
-                self.state[name] = {moment: torch.zeros_like(parameter, dtype=dtype) for moment in moments}
-                self.state[name]["step"] = torch.zeros((), device="cpu" if low else local(parameter).device)
-        return self.state
+                state = {key: torch.zeros_like(parameter, dtype=each) for key, each in self._moments(parameter).items()}
+                counts_on = local(parameter).device if self.config.strategy == "adamw" else "cpu"
+                self.state[name] = state | {"step": torch.zeros((), device=counts_on)}
 
     def move(self, device: torch.device) -> None:
         for state in self.state.values():

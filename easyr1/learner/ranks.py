@@ -1,10 +1,11 @@
 """A worker's place among the others."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 
 @dataclass(frozen=True)
@@ -13,13 +14,14 @@ class Ranks:
     rank: int = 0
     size: int = 1
     ulysses: dist.ProcessGroup | None = None  # consecutive ranks, which share every pack
+    timeout: timedelta | None = None  # new groups do not inherit the default group's
 
     @classmethod
-    def of_this_process(cls, device: torch.device, ulysses_size: int = 1) -> "Ranks":
+    def of_this_process(cls, device: torch.device, ulysses_size: int, timeout: timedelta) -> "Ranks":
         if not dist.is_initialized():
             return cls(device)
-        ulysses = dist.new_subgroups(ulysses_size)[0] if ulysses_size > 1 else None
-        return cls(device, dist.get_rank(), dist.get_world_size(), ulysses)
+        ulysses = dist.new_subgroups(ulysses_size, timeout=timeout)[0] if ulysses_size > 1 else None
+        return cls(device, dist.get_rank(), dist.get_world_size(), ulysses, timeout)
 
     @property
     def ulysses_size(self) -> int:
@@ -27,9 +29,11 @@ class Ranks:
 
     def mesh(self, fsdp_size: int) -> DeviceMesh:
         """FSDP's mesh. Its last dimension shards, and a first one replicates."""
-        if 0 < fsdp_size < self.size:
-            return init_device_mesh(self.device.type, (self.size // fsdp_size, fsdp_size), mesh_dim_names=("ddp", "fsdp"))
-        return init_device_mesh(self.device.type, (self.size,), mesh_dim_names=("fsdp",))
+        if not 0 < fsdp_size < self.size:
+            return DeviceMesh.from_group(dist.new_group(timeout=self.timeout), self.device.type, mesh_dim_names=("fsdp",))
+        grid = torch.arange(self.size).view(-1, fsdp_size)
+        groups = [dist.new_subgroups_by_enumeration(each.tolist(), self.timeout)[0] for each in (grid.T, grid)]
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("ddp", "fsdp"))
 
     def maximum(self, value: int) -> int:
         if self.size == 1:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from easyr1.messages import RowFault
 from easyr1.models.adapter import Adapter, Span
 from easyr1.records import Medium
 
@@ -71,17 +72,9 @@ class Tower:
     def _encode(self, spans: list[Span]) -> list[Tensor]:
         features, counts = self.adapter.encode(spans), [self.tokens(span) for span in spans]
         if len(features) != sum(counts):
-            raise FeatureCountError(
+            raise RowFault(
                 f"the tower gave {len(features)} features for {sum(counts)} placeholders. The model's config and its "
                 "processor disagree about patch sizes",
-                {span.medium.digest for span in spans},
+                digests=frozenset(span.medium.digest for span in spans),
             )
         return list(features.split(counts))
-
-
-class FeatureCountError(RuntimeError):
-    """Carries the digests of the media, from which the driver finds the row."""
-
-    def __init__(self, message: str, digests: set[str]) -> None:
-        super().__init__(message, digests)
-        self.message, self.digests = message, digests

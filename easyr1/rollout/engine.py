@@ -61,11 +61,3 @@ class Engine(Protocol):
 
     def wake(self, weights: Weights, version: int, after_sync: Callable[[], None]) -> None:
         """Take new weights. `after_sync` frees the learner's memory before the engine claims room for its cache."""
-
-
-class PromptMismatchError(RuntimeError):
-    """The engine expanded a prompt to other ids than the learner will score."""
-
-    def __init__(self, message: str, request_id: int) -> None:
-        super().__init__(message, request_id)
-        self.message, self.request_id = message, request_id

@@ -9,10 +9,11 @@ import torch
 
 from easyr1.config.checks import longest_response
 from easyr1.config.schema import Config
+from easyr1.messages import RowFault
 from easyr1.models.head import BANNED_LOGIT
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.source import DTYPES, local_folder
-from easyr1.rollout.engine import Completion, PromptMismatchError, Request, Sample, Weights
+from easyr1.rollout.engine import Completion, Request, Sample, Weights
 
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
 _CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -139,7 +140,7 @@ def _require_same_ids(engine_ids: list[int], request: Request) -> None:
     if list(engine_ids) != ours:
         pairs = enumerate(zip(engine_ids, ours, strict=False))
         first = next((index for index, (one, other) in pairs if one != other), min(len(ours), len(engine_ids)))
-        raise PromptMismatchError(
+        raise RowFault(
             f"vLLM expands the prompt to {len(engine_ids)} tokens and the learner to {len(ours)}, and they differ from "
             f"token {first} on. Use the vLLM and transformers versions that easyr1 pins, or set "
             "worker.rollout.name=transformers",

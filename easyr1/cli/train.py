@@ -1,0 +1,18 @@
+"""`easyr1 train`."""
+
+import argparse
+import sys
+
+from easyr1.config.load import load_config
+from easyr1.training.launch import launch
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("settings", nargs="+", metavar="KEY=VALUE", help="config=FILE, and overrides such as data.seed=2")
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="easyr1 train", description="Train, or resume a run that was stopped.")
+    add_settings(parser)
+    launch(load_config(parser.parse_args(argv).settings), [sys.executable, "-m", "easyr1.main", *argv])
+    return 0

@@ -1,0 +1,77 @@
+"""A worker's device and process group, and the checks on its machine."""
+
+import os
+import shutil
+import socket
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from easyr1.config.schema import Config
+from easyr1.messages import UserError, warn_once
+
+LOOPBACK = "127.0.0.1"
+_LEAST_SHARED_MEMORY = 2**30
+
+
+class Meeting(NamedTuple):
+    """Where the ranks find each other."""
+
+    host: str
+    port: int
+
+
+def open_meeting(host: str) -> tuple[Meeting, dist.Store]:
+    """On rank 0. It listens on `host` alone, on a port that no one else can take meanwhile."""
+    listener = socket.create_server((host, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return Meeting(host, port), store
+
+
+def join_ranks(config: Config, rank: int, meeting: Meeting) -> None:
+    # vLLM reads these. Each worker sees one GPU, so its local rank is 0.
+    names = {"RANK": rank, "WORLD_SIZE": config.world_size, "LOCAL_RANK": 0}
+    names |= {"MASTER_PORT": meeting.port}
+    os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR=meeting.host)
+    if config.trainer.nnodes == 1 or meeting.host == LOOPBACK:
+        os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback interface
+    timeout = timedelta(seconds=config.trainer.collective_timeout)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if config.trainer.device == "cuda" else "gloo",
+        store=dist.TCPStore(meeting.host, meeting.port, timeout=max(timeout, timedelta(minutes=10))),
+        rank=rank,
+        world_size=config.world_size,
+        timeout=timeout,
+    )
+
+
+def claim_device(config: Config) -> torch.device:
+    if config.trainer.device == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
+        raise UserError(
+            f"torch cannot use the GPU on {socket.gethostname()}. It was built for {built_for}, and `nvidia-smi` must "
+            "show at least that CUDA version. Update the driver, or install a torch that matches it. Docker also "
+            "needs --gpus all."
+        )
+    torch.cuda.set_device(0)
+    return torch.device("cuda", 0)
+
+
+def check_shared_memory(config: Config) -> None:
+    """NCCL, vLLM and Ray's object store all pass data through /dev/shm, and Docker gives it 64 MB."""
+    if config.world_size == 1 or not os.path.isdir("/dev/shm"):
+        return
+    if (size := shutil.disk_usage("/dev/shm").total) < _LEAST_SHARED_MEMORY:
+        message = (
+            f"/dev/shm on {socket.gethostname()} holds {size / 2**20:.0f} MB, too little for several workers. "
+            "Start the container with --ipc=host or --shm-size=16g."
+        )
+        if config.trainer.device == "cuda":
+            raise UserError(message)
+        warn_once(message)

@@ -1,0 +1,73 @@
+"""Starting or joining a Ray cluster, and reserving the run's share of it."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from easyr1.cluster.machine import LOOPBACK
+from easyr1.config.schema import Config
+from easyr1.messages import UserError, warn_once
+
+_RESERVATION_SECONDS = 30
+
+
+@contextmanager
+def connected(config: Config) -> Iterator[None]:
+    """Join the user's cluster if RAY_ADDRESS is set or several nodes are wanted. Otherwise start one for the run."""
+    joins = bool(os.environ.get("RAY_ADDRESS")) or config.trainer.nnodes > 1
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if config.trainer.ray_timeline:
+        os.environ.update(RAY_PROFILING="1", RAY_task_events_report_interval_ms="100")
+    if not joins:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    options: dict[str, Any] = {"address": "auto"}
+    if not joins:
+        cpus = max(config.world_size, os.cpu_count() or 1)
+        options = {"address": "local", "num_cpus": cpus, "include_dashboard": False, "_node_ip_address": LOOPBACK}
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(logging_level=logging.ERROR, **options)
+    except ConnectionError as error:
+        raise UserError(
+            f"trainer.nnodes={config.trainer.nnodes} needs a running Ray cluster, and none answered. Run `ray start "
+            "--head` here and `ray start --address=HEAD:6379` on the other machines, or set RAY_ADDRESS."
+        ) from error
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit without saving
+    try:
+        yield
+    finally:
+        if config.trainer.ray_timeline:
+            ray.timeline(config.trainer.ray_timeline)
+        ray.shutdown()
+
+
+@contextmanager
+def reserved(config: Config) -> Iterator[Any]:
+    """A placement group with one bundle per node. It fails at once where Ray would wait for more machines."""
+    import ray
+
+    nodes, per_node = config.trainer.nnodes, config.trainer.n_gpus_per_node or 1
+    resource = "GPU" if config.trainer.device == "cuda" else "CPU"
+    counts = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
+    wanted = f"trainer.nnodes={nodes} with trainer.n_gpus_per_node={per_node}"
+    if sum(count >= per_node for count in counts) < nodes:
+        raise UserError(f"{wanted} needs more than Ray has: its nodes have {counts} {resource}s. Lower them, or add nodes.")
+    if resource == "GPU" and sum(counts) > config.world_size and nodes > 1:
+        warn_once(f"{sum(counts) - config.world_size} of the cluster's {sum(counts)} GPUs stay unused: see {wanted}.")
+    group = ray.util.placement_group([{resource: per_node}] * nodes, strategy="STRICT_SPREAD")
+    try:
+        if not group.wait(_RESERVATION_SECONDS):
+            raise UserError(f"{wanted}: other jobs hold the cluster's {resource}s. See `ray status`.")
+        yield group
+    finally:
+        ray.util.remove_placement_group(group)

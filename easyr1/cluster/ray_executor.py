@@ -1,0 +1,162 @@
+"""Workers as Ray actors."""
+
+import logging
+import operator
+import os
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from logging.handlers import BufferingHandler
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+import torch
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from easyr1.cluster.executor import WorkerLost
+from easyr1.cluster.machine import Meeting, claim_device, join_ranks, open_meeting
+from easyr1.cluster.ray_cluster import reserved
+from easyr1.cluster.worker import Worker, WorkerSpec
+from easyr1.messages import RowFault, UserError, listing, log, warn_once
+
+_GRACE_SECONDS = 5  # after one rank fails, for the others to report too
+_LOST_PEER = ("timed out", "timeout", "connection closed", "connection reset", "broken pipe", "nccl")
+
+
+@dataclass(frozen=True)
+class RayPixels:
+    """Pixels in Ray's object store, which frees them when the last handle goes."""
+
+    reference: Any
+
+    @classmethod
+    def put(cls, array: np.ndarray) -> "RayPixels":
+        return cls(ray.put(array))
+
+    def get(self) -> np.ndarray:
+        return ray.get(self.reference)
+
+
+class Reply(NamedTuple):
+    value: Any
+    warnings: list[str]
+    error: Exception | None = None
+
+
+class Call(NamedTuple):
+    rank: int
+    method: str
+    reference: Any
+
+
+class _Host:
+    """The actor. It builds the worker once all ranks know where to meet."""
+
+    def __init__(self) -> None:
+        self.warnings = BufferingHandler(capacity=10_000)
+        self.warnings.setLevel(logging.WARNING)
+        log.addHandler(self.warnings)
+
+    def open_meeting(self) -> Meeting:
+        meeting, self.store = open_meeting(ray.util.get_node_ip_address())
+        return meeting
+
+    def build(self, spec: WorkerSpec, rank: int, meeting: Meeting) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // (spec.config.trainer.n_gpus_per_node or 1)))
+        device = claim_device(spec.config)
+        join_ranks(spec.config, rank, meeting)
+        self.worker = Worker(spec, device, RayPixels.put)
+
+    def call(self, method: str, *arguments: Any) -> Reply:
+        try:
+            reply = Reply(operator.attrgetter(method)(self)(*arguments), [])
+        except (UserError, RowFault) as error:
+            reply = Reply(None, [], error if isinstance(error, RowFault) else UserError(str(error)))
+        except Exception as error:
+            lost = isinstance(error, ray.exceptions.RayError) or any(each in str(error).lower() for each in _LOST_PEER)
+            reply = Reply(None, [], WorkerLost(str(error)) if lost else RuntimeError(traceback.format_exc()))
+        reply.warnings.extend(record.getMessage() for record in self.warnings.buffer)
+        self.warnings.flush()
+        return reply
+
+
+class RayExecutor:
+    def __init__(self, spec: WorkerSpec) -> None:
+        config = spec.config
+        self.timeout = config.trainer.collective_timeout
+        self.broken = False
+        with ExitStack() as stack:
+            group = stack.enter_context(reserved(config))
+            share = {"num_gpus": 1, "num_cpus": 0} if config.trainer.device == "cuda" else {"num_cpus": 1}
+            self.actors = []
+            for rank in range(config.world_size):
+                node = PlacementGroupSchedulingStrategy(group, rank // (config.trainer.n_gpus_per_node or 1))
+                self.actors.append(ray.remote(_Host).options(scheduling_strategy=node, **share).remote())
+                stack.callback(ray.kill, self.actors[-1])
+            [meeting] = self.results([self._start(0, "open_meeting")])
+            self.results([self._start(rank, "build", spec, rank, meeting) for rank in range(config.world_size)])
+            self._cleanup = stack.pop_all()
+
+    def _start(self, rank: int, method: str, *arguments: Any) -> Call:
+        return Call(rank, method.rpartition(".")[2], self.actors[rank].call.remote(method, *arguments))
+
+    def start(self, rank: int, method: str, *arguments: Any) -> Call:
+        return self._start(rank, f"worker.{method}", *arguments)
+
+    def results(self, calls: Sequence[Call]) -> list[Any]:
+        pending = {call.reference: call for call in calls}
+        replies: dict[Call, Reply] = {}
+        deadline = None
+        while pending and (deadline is None or time.monotonic() < deadline):
+            for reference in ray.wait(list(pending), timeout=1)[0]:
+                call = pending.pop(reference)
+                replies[call] = _receive(call)
+                if replies[call].error:
+                    deadline = deadline or time.monotonic() + _GRACE_SECONDS
+        if deadline:
+            self.broken = True
+            raise _explain({call: reply.error for call, reply in replies.items() if reply.error}, [*pending.values()])
+        return [replies[call].value for call in calls]
+
+    def first_done(self, calls: Sequence[Call]) -> int:
+        references = [call.reference for call in calls]
+        if done := ray.wait(references, timeout=self.timeout)[0]:
+            return references.index(done[0])
+        self.broken = True
+        raise _explain({}, calls)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def _receive(call: Call) -> Reply:
+    try:
+        reply = ray.get(call.reference)
+    except ray.exceptions.RayError as error:
+        details = str(error).strip().splitlines()
+        return Reply(None, [], _Died(f"{details[-1]} If the kernel killed it, the machine may be out of memory."))
+    for warning in reply.warnings:
+        warn_once(warning)
+    return reply
+
+
+class _Died(WorkerLost):
+    pass
+
+
+def _explain(errors: dict[Call, Exception], silent: Sequence[Call]) -> Exception:
+    """The first cause. When one rank fails, the others fail too, but only because it is gone."""
+    for call, error in errors.items():
+        if isinstance(error, RowFault):
+            return error
+        if not isinstance(error, WorkerLost):
+            return type(error)(f"Rank {call.rank}: {error}")
+    died = [f"rank {call.rank} died in {call.method}: {error}" for call, error in errors.items() if type(error) is _Died]
+    stuck = [f"rank {call.rank} does not answer in {call.method}" for call in silent]
+    waited = [f"rank {call.rank} gave up waiting: {error}" for call, error in errors.items() if type(error) is not _Died]
+    heading = "A worker died:" if died else "A worker is stuck (if it is only slow, raise trainer.collective_timeout):"
+    return WorkerLost(listing(heading, died + stuck + waited[:1]))

@@ -1,0 +1,43 @@
+"""SIGTERM and Ctrl-C ask the run to stop. It does so at the next point where the weights are whole."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+from easyr1.messages import UserError
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Interrupted(UserError):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}.")
+        self.exit_code = 128 + number
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.deferred = False  # until the loop begins there is nothing to save, so a signal acts at once
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        # Launchers and process groups deliver one signal twice, so a repeat must not cut the save short.
+        if self.received is None:
+            self.received = number
+            if not self.deferred:
+                self.check()
+
+    def check(self) -> None:
+        if self.received is not None:
+            raise Interrupted(self.received)

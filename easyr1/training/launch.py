@@ -1,0 +1,38 @@
+"""The first moments of a run, before torch is imported."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from easyr1.config.schema import Config
+from easyr1.messages import UserError, quiet_libraries
+from easyr1.rewards.pool import RewardPool
+from easyr1.training.interrupts import Interrupts
+
+
+def launch(config: Config, command: Sequence[str] = ()) -> Path:
+    """Train. If the run stops early, its error ends with how to resume, by `command` if there is one."""
+    quiet_libraries()
+    config.trainer.save_checkpoint_path = str(Path(config.run_folder).expanduser().absolute())
+    # The reward processes start first, and import the user's script while this one imports torch.
+    with Interrupts() as interrupts, RewardPool(config.worker.reward) as rewards:
+        from easyr1.checkpoint.run_folder import RunFolder
+        from easyr1.training.run import Run
+
+        with RunFolder(config.run_folder) as folder:
+            run = Run(config, folder, rewards, interrupts)
+            try:
+                return run.to_the_end()
+            except UserError as error:
+                if run.last_checkpoint and not config.trainer.val_only:
+                    error.add_note(_how_to_resume(config, run.last_checkpoint, command))
+                raise
+
+
+def _how_to_resume(config: Config, checkpoint: Path, command: Sequence[str]) -> str:
+    trainer, extra = config.trainer, []
+    if checkpoint.parent.samefile(config.run_folder):
+        extra += ["trainer.load_checkpoint_path=null"] * bool(trainer.load_checkpoint_path)
+        extra += ["trainer.find_last_checkpoint=true"] * (not trainer.find_last_checkpoint)
+    how = f"run:\n  {shlex.join([*command, *extra])}" if command else " with ".join(["train again", *extra]) + "."
+    return f"The last checkpoint is {checkpoint}. To resume, {how}"

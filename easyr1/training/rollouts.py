@@ -1,0 +1,141 @@
+"""From tasks to scored groups: decode, generate, and score beside generation."""
+
+import concurrent.futures
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+import xxhash
+
+from easyr1.cluster.workers import Workers
+from easyr1.config.schema import Config
+from easyr1.data.prompts import RowError
+from easyr1.messages import RowFault, UserError, log
+from easyr1.records import Episode, Group, Prompt, Task, Turn
+from easyr1.rewards.inputs import reward_input
+from easyr1.rewards.pool import RewardPool
+from easyr1.rollout.engine import Completion, Request, Sampling
+from easyr1.tracking.tracker import Tracker
+from easyr1.training.interrupts import Interrupts
+from easyr1.training.stopwatch import Stopwatch
+
+RESPONSES_PER_REWARD_CALL = 64
+_RECENT_ROWS, _FEWEST_ROWS_JUDGED, _ROW_WARNINGS = 500, 30, 5
+
+
+class Draw(NamedTuple):
+    task: Task
+    seed: int
+
+
+def derive_seed(*parts: object) -> int:
+    """Below 2**62, which leaves room to add a sample's index."""
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 2
+
+
+@contextmanager
+def naming_rows(rows: Sequence[tuple[Task, Prompt]]) -> Iterator[None]:
+    """A request's id is its index in `rows`."""
+    try:
+        yield
+    except RowFault as fault:
+        places = (
+            task.location
+            for index, (task, prompt) in enumerate(rows)
+            if index == fault.request_id or fault.digests & {medium.digest for medium in prompt.media}
+        )
+        raise UserError(f"{next(places, 'A row')}: {fault.message}.") from None
+
+
+@dataclasses.dataclass
+class Rollouts:
+    config: Config
+    workers: Workers
+    rewards: RewardPool
+    tokenizer: Any
+    tracker: Tracker
+    interrupts: Interrupts
+    recent_failures: deque[bool] = dataclasses.field(default_factory=lambda: deque(maxlen=_RECENT_ROWS))
+    rows_failed: int = 0
+
+    def run(self, draws: list[Draw], n: int, sampling: Sampling, step: int, watch: Stopwatch, greedy: bool = False) -> list[Group | None]:
+        """One group per draw, or None where the row could not be loaded. With `greedy`, each gets ReMax's baseline."""
+        with watch("load"):
+            prompts = self.workers.prepare([draw.task for draw in draws])
+        self._count_failures(prompts)
+        loaded = [(draw, prompt) for draw, prompt in zip(draws, prompts, strict=True) if isinstance(prompt, Prompt)]
+        kinds = [(n, sampling), *[(1, dataclasses.replace(sampling, temperature=0.0))] * greedy]
+        jobs = [(draw, prompt, *kind) for kind in kinds for draw, prompt in loaded]
+        requests = [Request(i, prompt, count, draw.seed, how) for i, (draw, prompt, count, how) in enumerate(jobs)]
+        self.interrupts.check()
+        with watch("sync"):
+            self.workers.sync()
+        with naming_rows([(draw.task, prompt) for draw, prompt, *_ in jobs]):
+            groups = self._generate_and_score(requests, [draw.task for draw, *_ in jobs], step, watch)
+        for group, baseline in zip(groups, groups[len(loaded) :], strict=False):
+            group.greedy_reward = baseline.episodes[0].reward if baseline.episodes else None
+        sampled = iter(groups)
+        return [next(sampled) if isinstance(prompt, Prompt) else None for prompt in prompts]
+
+    def _generate_and_score(self, requests: list[Request], tasks: list[Task], step: int, watch: Stopwatch) -> list[Group]:
+        if not requests:
+            return []
+        # Fixed runs of groups, so that what a batch reward sees does not depend on which finished first.
+        per_process = -(-len(requests) // self.config.worker.reward.num_cpus)
+        size = max(1, min(RESPONSES_PER_REWARD_CALL // requests[0].n, per_process))
+        groups = [Group(task, []) for task in tasks]
+        calls = {}
+        finished = 0
+        with watch("gen"), closing(self.workers.generate(requests)) as generation:
+            for completions in generation:
+                self.interrupts.check()
+                for completion in completions:
+                    index = completion.request_id
+                    groups[index].episodes = self._episodes(requests[index].prompt, completion)
+                    chunk = groups[index - index % size :][:size]
+                    if all(group.episodes for group in chunk):
+                        inputs = [reward_inputs(group, step) for group in chunk]
+                        calls[self.rewards.submit(inputs, [group.task.location for group in chunk])] = chunk
+                finished += len(completions)
+                if completions and not self.config.worker.rollout.disable_tqdm:
+                    watch.show(f"gen {finished}/{len(requests)}")
+        with watch("reward"):
+            for call, chunk in calls.items():
+                while not concurrent.futures.wait([call], timeout=0.2).done:
+                    self.interrupts.check()
+                for group, scores in zip(chunk, call.result(), strict=True):
+                    pairs = zip(group.episodes, scores, strict=True)
+                    group.episodes = [Episode(episode.turns, each) for episode, each in pairs if each is not None]
+        return groups
+
+    def _episodes(self, prompt: Prompt, completion: Completion) -> list[Episode]:
+        skip = self.config.worker.reward.skip_special_tokens
+        texts = self.tokenizer.batch_decode([each.ids.tolist() for each in completion.samples], skip_special_tokens=skip)
+        pairs = zip(completion.samples, texts, strict=True)
+        return [Episode([Turn(prompt, *sample, completion.policy_version, text)]) for sample, text in pairs]
+
+    def _count_failures(self, prompts: list[Prompt | RowError]) -> None:
+        errors = [prompt for prompt in prompts if isinstance(prompt, RowError)]
+        self.recent_failures.extend(isinstance(prompt, RowError) for prompt in prompts)
+        failed, limit = sum(self.recent_failures), self.config.data.max_bad_share
+        if errors and failed > limit * max(len(self.recent_failures), _FEWEST_ROWS_JUDGED):
+            raise UserError(
+                f"{failed} of the last {len(self.recent_failures)} rows could not be loaded, which is over "
+                f"data.max_bad_share={limit}. Are the media still there? The latest: {errors[-1]}"
+            )
+        for error in errors:
+            self.rows_failed += 1
+            if self.rows_failed <= _ROW_WARNINGS:
+                more = " Further ones are only counted." * (self.rows_failed == _ROW_WARNINGS)
+                log.warning(f"Skipping {error}.{more}")
+
+    def dump(self, step: int, split: str, groups: Iterable[Group]) -> None:
+        if self.config.trainer.dump_rollouts:
+            scored = [group for group in groups if group.episodes]
+            self.tracker.dump(step, split, scored, [reward_inputs(group, step) for group in scored])
+
+
+def reward_inputs(group: Group, step: int) -> list[dict[str, Any]]:
+    return [reward_input(group.task, episode.turns[-1], step) for episode in group.episodes]

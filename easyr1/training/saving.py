@@ -1,0 +1,122 @@
+"""When and how checkpoints are written. The writing overlaps the next step."""
+
+import concurrent.futures
+import errno
+import math
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from easyr1.checkpoint.description import write_description
+from easyr1.checkpoint.export import export
+from easyr1.checkpoint.run_folder import Best, RunFolder
+from easyr1.cluster.workers import Workers
+from easyr1.config.schema import Config
+from easyr1.messages import UserError, log, warn_once
+from easyr1.models.registry import read_chat_template
+from easyr1.models.source import local_folder, stored_dtype
+
+_MARGIN, _SMALL_FILES = 1.02, 20 * 2**20
+
+
+class Saver:
+    def __init__(self, config: Config, folder: RunFolder, workers: Workers) -> None:
+        self.config, self.trainer, self.folder, self.workers = config, config.trainer, folder, workers
+        self.best: Best | None = None
+        self.last_step = 0  # the newest that is safe, or being written
+        self.last_path: Path | None = None  # the newest that is safe
+        self.last_time = time.monotonic()
+        checkpoint_bytes, self.parameters = workers.checkpoint_size()
+        self.checkpoint_bytes = checkpoint_bytes * _MARGIN + _SMALL_FILES
+        self._background = ThreadPoolExecutor(1, thread_name_prefix="commit")
+        self._writing: Future[None] | None = None
+
+    def warn_if_short_of_room(self, steps_left: int) -> None:
+        trainer, model = self.trainer, self.config.worker.actor.model
+        saves = math.ceil(steps_left / trainer.save_freq) if trainer.save_freq > 0 else 1
+        if trainer.save_limit > 0:  # a new one is written before an old one goes, and the best stays
+            held = max(trainer.save_limit, 2 if self.config.data.val_files else 1) + 1
+            saves = held if trainer.save_every_minutes else min(saves, held)
+        needed = saves * self.checkpoint_bytes + self.parameters * stored_dtype(local_folder(model.model_path)).itemsize
+        if steps_left > 0 and needed > (free := self.folder.free_bytes()):
+            warn_once(
+                f"{saves} checkpoint{'s' * (saves > 1)} of {_gb(self.checkpoint_bytes)} and the final model will need "
+                f"{_gb(needed)}, and {self.folder.path} has {_gb(free)} free. The run will stop before a save that "
+                "cannot fit. Free some room, or set trainer.save_limit or trainer.save_model_only."
+            )
+
+    def is_due(self, step: int) -> bool:
+        minutes = self.trainer.save_every_minutes
+        by_clock = minutes is not None and time.monotonic() - self.last_time >= 60 * minutes
+        return by_clock or (self.trainer.save_freq > 0 and step % self.trainer.save_freq == 0)
+
+    def save(self, step: int, state: dict[str, Any], score: float | None, prune: bool = True) -> None:
+        """`score` is this very step's validation score. A checkpoint without one is never the best."""
+        self.wait()
+        if self.checkpoint_bytes > (free := self.folder.free_bytes()):
+            raise UserError(
+                f"The checkpoint of step {step} needs {_gb(self.checkpoint_bytes)}, and {self.folder.path} has "
+                f"{_gb(free)} free. Free some room."
+            )
+        self.consider(step, score)
+        self.last_step, self.last_time = step, time.monotonic()
+        model = self.config.worker.actor.model
+        sources = local_folder(model.model_path), local_folder(model.tokenizer_path or model.model_path, weights=False)
+        try:
+            actor = self.folder.stage(step) / "actor"
+            write_description(actor, *sources, model, read_chat_template(self.config))
+        except OSError as error:
+            raise self._failure(step, error) from None
+        self.workers.start_save(actor)
+        state = state | {"best": self.best and vars(self.best)}
+        self._writing = self._background.submit(self._commit, step, state, self.best, prune)
+
+    def consider(self, step: int, score: float | None) -> None:
+        if score is not None and (self.best is None or score > self.best.score):
+            self.best = Best(step, score)
+
+    def _commit(self, step: int, state: dict[str, Any], best: Best | None, prune: bool) -> None:
+        while (outcome := self.workers.save_outcome()) is False:
+            time.sleep(0.02)
+        try:
+            if isinstance(outcome, BaseException):
+                raise outcome
+            self.last_path = self.folder.commit(step, state, best)
+            if prune:
+                self.folder.prune(self.trainer.save_limit, best)
+        except OSError as error:
+            raise self._failure(step, error) from None
+
+    def _failure(self, step: int, error: OSError) -> UserError:
+        self.folder.discard_unfinished()
+        mend = "Free some room." if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the disk."
+        return UserError(f"Could not save step {step} in {self.folder.path}: {error.strerror or error}. {mend}")
+
+    def raise_if_failed(self) -> None:
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def wait_briefly(self) -> None:
+        """With a worker gone, a save under way may never end."""
+        if self._writing is not None:
+            concurrent.futures.wait([self._writing], timeout=5)
+
+    def export(self) -> Path:
+        """The last checkpoint as a model that plain transformers loads."""
+        self.wait()
+        assert self.last_path is not None
+        model = self.last_path / "actor" / "huggingface"
+        if not any(model.glob("*.safetensors")):
+            export(self.last_path / "actor")
+        log.info(f"Model: {model}")
+        return model
+
+
+def _gb(size: float) -> str:
+    return f"{size / 2**30:.3g} GB"
