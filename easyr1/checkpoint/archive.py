@@ -36,7 +36,6 @@ _INERT_NAMES = {
     "torch.Tensor",
     "torch.device",
     "torch.serialization._get_layout",
-    "torch._tensor._rebuild_from_type_v2",
     "torch._utils._rebuild_wrapper_subclass",
 }
 
@@ -75,6 +74,15 @@ def read_archive(path: Path, start: int = 0, length: int | None = None) -> Any:
         raise Damaged(path.parent, f"{path.name} is cut short, or is not a file of torch.save ({error})") from None
 
 
+def _subclass(rebuild: Any, kind: Any, arguments: tuple[Any, ...], state: Any) -> Weight | Record:
+    """A tensor subclass, or a plain tensor with attributes, such as those that FSDP1 leaves on its parameters."""
+    if kind.__name__ == "Tensor":
+        return rebuild(*arguments)
+    record = kind(*arguments)
+    record.state = state[1] if isinstance(state, tuple) else state  # (attributes, slots) if it has slots
+    return record
+
+
 @dataclass(frozen=True)
 class _Storage:
     offset: int  # in the file
@@ -93,10 +101,14 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(dtype := _STORAGES.get(name, vars(torch).get(name)), torch.dtype):
             return dtype
+        # Functions are made afresh, since a pickle can set attributes on whatever it is handed.
         known = {
+            "__builtin__.getattr": lambda _, nested: type(nested, (Record,), {}),  # how pickle names a nested class
             "collections.OrderedDict": OrderedDict,
             "torch.Size": tuple,
+            "torch._tensor._rebuild_from_type_v2": lambda *arguments: _subclass(*arguments),
             "torch._utils._rebuild_parameter": lambda weight, *_: weight,
+            "torch._utils._rebuild_parameter_with_state": lambda weight, *_: weight,
             "torch._utils._rebuild_tensor_v2": lambda *arguments: self._tensor(*arguments[:4]),
         }
         if (full_name := f"{module}.{name}") in known:

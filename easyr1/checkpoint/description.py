@@ -26,6 +26,7 @@ class Description:
     model_path: str  # as the user gave it: a folder or a Hub id
     base_folder: str
     fingerprint: str
+    config: str  # config.json as saved: an export into `huggingface/` may change the one there
     override_config: dict[str, Any]
     lora: dict[str, Any] | None
     base_tensors: dict[str, tuple[str, list[int]]]  # on-disk name: dtype and shape
@@ -56,6 +57,7 @@ def write_description(
         model_path=model.model_path,
         base_folder=str(base_folder.absolute()),
         fingerprint=model_fingerprint(base_folder),
+        config=(folder / "config.json").read_text(encoding="utf-8"),
         override_config=model.override_config,
         lora=asdict(model.lora) if model.lora.rank else None,
         base_tensors={name: (DTYPE_CODES[w.dtype], list(w.shape)) for name, w in read_model(base_folder).items()},

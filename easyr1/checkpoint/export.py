@@ -1,18 +1,18 @@
 """Turn a checkpoint of ours, verl's or EasyR1's into a folder that transformers and vLLM load."""
 
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from safetensors import safe_open
 
-from easyr1.checkpoint.description import DESCRIPTION, companions, copy_file
+from easyr1.checkpoint.description import DESCRIPTION, Description, companions, copy_file, read_description
 from easyr1.checkpoint.manifest import MANIFEST
 from easyr1.checkpoint.model_files import ADAPTER, read_model, read_safetensors, write_model
-from easyr1.checkpoint.names import Layout, Names
+from easyr1.checkpoint.names import Layout
 from easyr1.checkpoint.placing import placed
+from easyr1.checkpoint.precision import cast_weights, finite, main_dtype
 from easyr1.checkpoint.run_folder import open_checkpoint, step_folders
 from easyr1.checkpoint.shards import holds_shards
 from easyr1.checkpoint.tensors import METADATA
@@ -55,13 +55,16 @@ def export(
     if apart := diverged(weights, names):
         log.warning(f"{apart[0]} no longer equals the weight it was tied to, so the export does not tie them.")
         config_changes["tie_word_embeddings"] = False
-    weights = _cast({name: w for name, w in weights.items() if apart or name not in names.tied}, names, layout, dtype)
+    config = _changed(_config_text(trained.description, companion_folder), config_changes)
+    weights = cast_weights(
+        {name: w for name, w in weights.items() if apart or name not in names.tied}, names, layout, dtype
+    )
     with placed(target, sum(weight.nbytes for weight in weights.values()), own=own) as folder:
         for name in companions(companion_folder):
             copy_file(companion_folder / name, folder / name)
-        _change_config(folder / "config.json", config_changes)
+        (folder / "config.json").write_text(config, encoding="utf-8")
         write_model(names.to_disk(weights, layout), folder)
-        _check(folder, weights, pretrained_weights(folder, read_names(folder, trust_remote_code)))
+        _check(folder, weights, pretrained_weights(folder, read_names(config, folder, trust_remote_code)))
     return target
 
 
@@ -104,7 +107,9 @@ def _open(
     if folder is None and base_model is None:
         raise UserError(f"{actor} has no config.json. Pass --base_model with the model that the run started from.")
     folder = folder or local_folder(base_model)
-    trained = read_trained(actor, read_names(folder, trust_remote_code), lora_alpha)
+    description = None if holds_shards(actor) else read_description(actor)
+    names = read_names(_config_text(description, folder), folder, trust_remote_code)
+    trained = read_trained(actor, description, names, lora_alpha)
     if lora_alpha is not None and (trained.adapter is None or trained.adapter.alpha != lora_alpha):
         fact = f"records alpha {trained.adapter.alpha:g}" if trained.adapter else "holds no adapter"
         raise UserError(f"{actor} {fact}. Leave --lora_alpha out.")
@@ -117,46 +122,20 @@ def _layout(trained: Trained, base_model: str | None, dtype: torch.dtype | None)
         return trained.description.layout, {"dtype": dtype} if dtype else {}
     if base_model:
         layout = {name: (w.dtype, w.shape) for name, w in read_model(local_folder(base_model)).items()}
-        return layout, {"dtype": dtype or _main_dtype(layout)}
+        return layout, {"dtype": dtype or main_dtype(layout)}
     # Their config.json gives the dtype of training, not the base model's. Their own mergers write bf16.
     if dtype is None:
         log.info("The checkpoint does not record its base model's dtype. Writing bf16; --dtype chooses another.")
     return trained.names.default_layout(trained.stored, dtype or torch.bfloat16), {"dtype": dtype or torch.bfloat16}
 
 
-def _main_dtype(layout: Layout) -> torch.dtype:
-    elements: Counter[torch.dtype] = Counter()
-    for dtype, shape in layout.values():
-        elements[dtype] += torch.Size(shape).numel()
-    return elements.most_common(1)[0][0]
+def _config_text(description: Description | None, folder: Path) -> str:
+    return description.config if description else (folder / "config.json").read_text(encoding="utf-8")
 
 
-def _cast(weights: dict[str, Weight], names: Names, layout: Layout, dtype: torch.dtype | None) -> dict[str, Weight]:
-    """A tensor that the base model keeps wider than the rest, such as a router's bias, stays so."""
-    main = _main_dtype(layout)
-    wider = {names.in_memory(name): kept for name, (kept, _) in layout.items() if kept.itemsize > main.itemsize}
-    cast = {}
-    for name, weight in weights.items():
-        if weight.dtype.is_floating_point:
-            weight = weight.to(wider.get(name, dtype or main))
-        cast[name] = _finite(name, weight) if isinstance(names.tensors[name], torch.nn.Parameter) else weight
-    return cast
-
-
-def _finite(name: str, weight: Weight) -> Weight:
-    def rows(start: int, stop: int) -> torch.Tensor:
-        block = weight.rows(start, stop)
-        if not block.isfinite().all():
-            mend = "Try --dtype bf16, or" if weight.dtype == torch.float16 else "The run diverged:"
-            raise UserError(f"{name} holds NaN or infinity. {mend} export an earlier checkpoint.")
-        return block
-
-    return Weight(weight.shape, weight.dtype, rows)
-
-
-def _change_config(path: Path, changes: dict[str, Any]) -> None:
+def _changed(config: str, changes: dict[str, Any]) -> str:
     if not changes:
-        return
+        return config
     values = {key: str(value).removeprefix("torch.") if key == "dtype" else value for key, value in changes.items()}
     spellings = values | ({"torch_dtype": values["dtype"]} if "dtype" in values else {})
 
@@ -164,7 +143,7 @@ def _change_config(path: Path, changes: dict[str, Any]) -> None:
         return {key: spellings.get(key, value) for key, value in section.items()}
 
     # The hook sees every nested section: the text model's and the tower's configs repeat these fields.
-    path.write_text(json.dumps(json.loads(path.read_bytes(), object_hook=changed) | values, indent=2) + "\n")
+    return json.dumps(json.loads(config, object_hook=changed) | values, indent=2) + "\n"
 
 
 def _export_adapter(
@@ -177,7 +156,7 @@ def _export_adapter(
         log.warning(
             f"An adapter cannot carry the run's override_config. Load its base with {description.override_config}."
         )
-    weights = {name: _finite(name, weight.to(dtype or weight.dtype)) for name, weight in adapter.tensors.items()}
+    weights = {name: finite(name, weight.to(dtype or weight.dtype)) for name, weight in adapter.tensors.items()}
     with placed(target, sum(weight.nbytes for weight in weights.values()), own=own) as folder:
         for name in companions(companion_folder):
             if name != "config.json":  # with one, transformers looks for the base weights here

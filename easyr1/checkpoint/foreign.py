@@ -19,7 +19,7 @@ def load_foreign(state: Mapping[str, torch.Tensor], actor_folder: Path, model: M
     """Fill the `model.*` tensors in place. Each rank reads only its own rows, block by block, with no collective."""
     targets = {name.removeprefix("model."): tensor for name, tensor in state.items() if name.startswith("model.")}
     names = Names(empty_model(model, torch.float32))
-    trained = read_trained(actor_folder, names, model.lora.alpha)
+    trained = read_trained(actor_folder, None, names, model.lora.alpha)
     if bool(trained.adapter) != bool(model.lora.rank):
         theirs, ours = ("a LoRA adapter", "all weights") if trained.adapter else ("full weights", "an adapter")
         mend = f"Set worker.actor.model.lora.rank={trained.adapter.rank if trained.adapter else 0}"

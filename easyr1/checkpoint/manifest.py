@@ -67,9 +67,12 @@ def verify(folder: Path, manifest: dict[str, Any]) -> None:
         if (size := (folder / name).stat().st_size) != entry["bytes"]:
             raise Damaged(folder, f"{name} has {size} bytes instead of {entry['bytes']}")
     with ThreadPoolExecutor(16) as pool:  # reading and hashing both release the GIL
-        for name, digest in zip(files, pool.map(_file_digest, (folder / name for name in files)), strict=True):
-            if digest != files[name]["xxh3_128"]:
-                raise Damaged(folder, f"{name} fails its checksum")
+        digests = {name: pool.submit(_file_digest, folder / name) for name in files}
+    for name, digest in digests.items():
+        if error := digest.exception():
+            raise Damaged(folder, f"{name} cannot be read ({error})")
+        if digest.result() != files[name]["xxh3_128"]:
+            raise Damaged(folder, f"{name} fails its checksum")
 
 
 def require_known_version(version: int, source: Path) -> None:

@@ -98,10 +98,9 @@ def _join(name: str, of_rank: Callable[[int], dict[str, Any]], folder: Path) -> 
 
 def _unwrap(pickled: Record, name: str, folder: Path) -> tuple[tuple[int, ...], int, Weight]:
     """A DTensor's full shape, its sharded dimension and this rank's piece."""
-    if pickled.kind != "_rebuild_from_type_v2" or pickled.arguments[1].__name__ != "DTensor":
+    if pickled.kind != "DTensor":
         raise UserError(f"{name} in {folder} is not a tensor or DTensor. FSDP1 without a device mesh is not supported.")
-    _, _, (_, _, shape, *_), state = pickled.arguments
-    fields = state[1] if isinstance(state, tuple) else state
+    shape, fields = pickled.arguments[2], pickled.state
     *outer, inner = fields["_spec"].state["placements"]
     if any(placement.kind != "Replicate" for placement in outer) or inner.kind not in ("Shard", "Replicate"):
         kinds = ", ".join(placement.kind for placement in (*outer, inner))

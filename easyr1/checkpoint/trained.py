@@ -1,5 +1,7 @@
 """The model in an `actor/` folder of ours, verl's or EasyR1's, under transformers' in-memory names."""
 
+import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,10 @@ import torch
 import transformers
 
 from easyr1.checkpoint.adapter import Adapter, peft_config, plain_alpha, split_factors
-from easyr1.checkpoint.description import Description, model_fingerprint, read_description
+from easyr1.checkpoint.description import Description, model_fingerprint
 from easyr1.checkpoint.model_files import read_model
 from easyr1.checkpoint.names import Names
-from easyr1.checkpoint.shards import holds_shards, read_own, read_shards
+from easyr1.checkpoint.shards import read_own, read_shards
 from easyr1.checkpoint.weight import Weight, equal
 from easyr1.messages import UserError, listing
 from easyr1.models.source import local_folder, model_class
@@ -47,9 +49,10 @@ class Trained:
         return self.adapter.folded_into(weights) if self.adapter else weights
 
 
-def read_trained(actor_folder: Path, names: Names, lora_alpha: float | None = None) -> Trained:
+def read_trained(
+    actor_folder: Path, description: Description | None, names: Names, lora_alpha: float | None
+) -> Trained:
     """`lora_alpha` stands in where the checkpoint does not record it."""
-    description = None if holds_shards(actor_folder) else read_description(actor_folder)
     stored, factors = split_factors(read_own(actor_folder) if description else read_shards(actor_folder))
     if not factors:
         return Trained(actor_folder, names, stored, None, description)
@@ -66,14 +69,23 @@ def read_trained(actor_folder: Path, names: Names, lora_alpha: float | None = No
     return Trained(actor_folder, names, stored, Adapter(factors, alpha), description)
 
 
-def read_names(config_folder: Path, trust_remote_code: bool) -> Names:
-    try:
-        config = transformers.AutoConfig.from_pretrained(config_folder, trust_remote_code=trust_remote_code)
-        with torch.device("meta"):
-            return Names(model_class(config).from_config(config, trust_remote_code=trust_remote_code))
-    except (OSError, ValueError) as error:
-        mend = "\nIf you trust the model's code, pass --trust-remote-code." if "trust_remote_code" in str(error) else ""
-        raise UserError(f"transformers cannot read {config_folder}: {str(error).splitlines()[0]}{mend}") from None
+def read_names(config_text: str, folder: Path, trust_remote_code: bool) -> Names:
+    """For the model of this `config.json`, whose own code, if it has any, is in `folder`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(config_text, encoding="utf-8")
+        for path in folder.glob("*.py"):
+            shutil.copyfile(path, Path(scratch, path.name))
+        try:
+            config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=trust_remote_code)
+            with torch.device("meta"):
+                return Names(model_class(config).from_config(config, trust_remote_code=trust_remote_code))
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"{folder} holds the model's own code. If you trust it, pass --trust-remote-code."
+                ) from None
+            reason = str(error).splitlines()[0].replace(scratch, str(folder))
+            raise UserError(f"transformers cannot build the model in {folder}: {reason}") from None
 
 
 def pretrained_weights(folder: Path, names: Names) -> dict[str, Weight]:

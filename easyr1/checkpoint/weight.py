@@ -28,7 +28,12 @@ class Weight:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def whole(self) -> torch.Tensor:
-        return self.rows(0, self.height)
+        if not self.shape:
+            return self.rows(0, 1)
+        tensor = torch.empty(self.shape, dtype=self.dtype)
+        for start, stop in self.spans():
+            tensor[start:stop] = self.rows(start, stop)
+        return tensor
 
     def meta(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")

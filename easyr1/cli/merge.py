@@ -2,7 +2,11 @@
 
 import argparse
 import logging
+import os
 import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from easyr1.messages import UserError, listing, log
 
@@ -11,26 +15,34 @@ def main(argv: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
     _refuse_misfits(parser, options)
+    return run_command(_test if options.operation == "test" else _merge, options)
+
+
+def run_command(command: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> int:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not log.hasHandlers():
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
     try:
-        (_test if options.operation == "test" else _merge)(options)
+        command(options)
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
     return 0
+
+
+def add_option(parser: argparse.ArgumentParser, name: str, *aliases: str, **settings: Any) -> None:
+    """verl spells some options with underscores and some with hyphens, so each takes both."""
+    parser.add_argument(*dict.fromkeys([name, name.replace("_", "-"), *aliases]), **settings)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="easyr1 merge", description="Export a checkpoint of easyr1, verl or EasyR1 as a Hugging Face model."
     )
-
-    def add(name: str, *aliases: str, **settings: object) -> None:
-        spellings = dict.fromkeys([name, "--" + name[2:].replace("_", "-"), *aliases])
-        parser.add_argument(*spellings, **settings)  # type: ignore[arg-type]
-
+    add = partial(add_option, parser)
     parser.add_argument(
         "operation", nargs="?", choices=["merge", "test"], default="merge", help="test: compare with --test_hf_dir"
     )

@@ -1,24 +1,13 @@
 """`easyr1 upload`: publish checkpoints to a Hugging Face repository."""
 
 import argparse
-import logging
-import sys
 from functools import partial
 
-from easyr1.messages import UserError, log
+from easyr1.cli.merge import add_option, run_command
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
-    if not log.hasHandlers():
-        log.addHandler(logging.StreamHandler())
-        log.setLevel(logging.INFO)
-    try:
-        _upload(options)
-    except (UserError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    return 0
+    return run_command(_upload, _parser().parse_args(argv))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,10 +15,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="easyr1 upload",
         description="Publish checkpoints to <environment>/<model>/<method>/<checkpoint>/, with merged weights in hf/.",
     )
-
-    def add(name: str, **settings: object) -> None:
-        parser.add_argument(*dict.fromkeys([name, "--" + name[2:].replace("_", "-")]), **settings)  # type: ignore[arg-type]
-
+    add = partial(add_option, parser)
     add("--local_dir", required=True, nargs="+", metavar="DIR", help="checkpoints, or a run folder for all of its own")
     add("--repo_id", required=True, metavar="REPO", help="owner/name; created if it does not exist")
     add("--environment", required=True, metavar="NAME", help="the task or dataset, such as geo3k")
