@@ -34,7 +34,7 @@ class Plan:
         indices = np.linspace(0, self.stored_frames - 1, count).round()
         span = self.stored_frames
         if isinstance(self.ref.source, FrameList) and count > span:  # padding carries the list's clock on
-            indices, span = np.arange(count), count
+            indices, span = np.arange(count, dtype=float), count
         times = tuple((indices / self.stored_fps).tolist())
         shape = MediaShape("video", self.ref.shape.size, times, span / self.stored_fps)
         return replace(self, ref=replace(self.ref, shape=shape))

@@ -1,8 +1,9 @@
-"""Finds media and reads their headers, in parallel, and remembers them between runs."""
+"""Finds media and reads their headers, in parallel where that helps, and remembers them between runs."""
 
 import json
 import os
 import stat
+import time
 import unicodedata
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from easyr1.messages import UserError, warn_once
 from easyr1.records import Size
 
 _SAMPLE_BYTES = 4096
+_SLOW_SECONDS = 0.001
 
 
 class Header(NamedTuple):
@@ -54,11 +56,17 @@ class HeaderReader:
             self._known = {}
 
     def read(self, wanted: Iterable[Request]) -> dict[Request, Header | BadRow]:
-        distinct = list(dict.fromkeys(wanted))
-        shares = [distinct[start :: self._threads] for start in range(min(self._threads, len(distinct)))]
+        """Threads help with video and slow disks. On quick reads they would only fight over the interpreter."""
+        distinct, headers, slow = list(dict.fromkeys(wanted)), {}, 0
+        for request in distinct:
+            start = time.monotonic()
+            headers[request] = self._header(request)
+            slow += time.monotonic() - start >= _SLOW_SECONDS
+            if slow > max(4, len(headers) / 4):
+                break
+        rest = distinct[len(headers) :]
         with ThreadPoolExecutor(self._threads) as pool:
-            results = pool.map(lambda share: [(request, self._header(request)) for request in share], shares)
-            return {request: header for share in results for request, header in share}
+            return headers | dict(zip(rest, pool.map(self._header, rest), strict=True))
 
     def save(self) -> None:
         if self._changed:

@@ -92,8 +92,8 @@ class Fitter:
         ]
         text = self._format.render(messages)
         kinds = [kind for _, kinds in outline for kind in kinds]
-        marks = {"text": _STAND_IN, **self._format.placeholders}
-        if any(text.count(mark) != kinds.count(kind) for kind, mark in marks.items()):
+        marks = [("text", _STAND_IN), *self._format.placeholders.items()]
+        if any(text.count(mark) != kinds.count(kind) for kind, mark in marks):
             return None
         return len(self._format.tokenize(text))
 

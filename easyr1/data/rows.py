@@ -78,6 +78,11 @@ class RowReader:
 
     def _mentions(self, kind: MediaKind, row: Row, inline: list[Any], markers: int) -> list[Mention]:
         column = self._media_keys[kind]
+        if not markers and not inline and column not in row:
+            for other in (kind, f"{kind}s", f"{kind}_path"):
+                if other in row and other not in self._media_keys.values() and entries(row[other]):
+                    warn_once(f"The model never sees the column {other!r}. Set data.{kind}_key and add <{kind}>.")
+            return []
         items = inline or entries(row.get(column))
         if kind == "video" and markers == 1 and len(items) > 1 and are_pictures(items):
             items = [items]
@@ -88,10 +93,6 @@ class RowReader:
             if column not in row:
                 raise BadRow(f"{counts} it has no {column!r} (data.{kind}_key). {nearest_column(column, row)}")
             raise BadRow(f"{counts} {column!r} holds {len(items)}. Write one marker for each")
-        if not items and column not in row:
-            for other in (kind, f"{kind}s", f"{kind}_path"):
-                if other not in self._media_keys.values() and not is_empty(row.get(other)):
-                    warn_once(f"The model never sees the column {other!r}. Set data.{kind}_key and add <{kind}>.")
         if kind == "image" or not items:
             return [mention(kind, item) for item in items]
         if "fps" in row and _FPS_COLUMN not in row:

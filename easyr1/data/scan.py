@@ -6,7 +6,7 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from jinja2 import TemplateError
@@ -27,6 +27,15 @@ from easyr1.plugins import Plugin
 from easyr1.records import Task
 
 _CHUNK_ROWS = 1024  # rows whose media are probed together
+
+
+class _Pending(NamedTuple):
+    """A row that waits for its media's headers. Its cells, which may hold media, have been let go."""
+
+    task_id: str
+    location: str
+    table_folder: str
+    draft: Draft | BadRow
 
 
 @dataclass
@@ -72,7 +81,7 @@ class Scanner:
         reader = HeaderReader(cache_file, data.image_dir, data.filter_overlong_prompts_workers)
         columns: dict[str, None] = {}
         rows_before, faults_before = found.rows, len(found.row_faults)
-        rows = table.rows(data.prompt_key)
+        rows = table.rows([data.prompt_key, data.answer_key, data.image_key, data.video_key])
         try:
             with tqdm(rows, f"Reading {table.stem}", unit=" rows", delay=2, leave=False, disable=None) as progress:
                 drafts = self._drafts(iter(progress), found, columns)
@@ -90,10 +99,7 @@ class Scanner:
                     f"{table.place} has no column {column!r} (data.{key}). {nearest_column(column, columns)}"
                 )
 
-    def _drafts(
-        self, rows: Iterator[RawRow], found: Findings, columns: dict[str, None]
-    ) -> Iterator[tuple[str, str, str, Draft | BadRow]]:
-        """Each row's id, location, table folder and draft. Its cells, which may hold media, are let go."""
+    def _drafts(self, rows: Iterator[RawRow], found: Findings, columns: dict[str, None]) -> Iterator[_Pending]:
         for location, folder, cells in rows:
             task_id = f"{found.name}/{found.rows}"
             found.rows += 1
@@ -104,9 +110,9 @@ class Scanner:
                     found.left_out.append((location, "data.row_transform left it out"))
                     continue
                 columns.update(dict.fromkeys(row))
-                yield task_id, location, folder, self.reader.read(row)
+                yield _Pending(task_id, location, folder, self.reader.read(row))
             except BadRow as fault:
-                yield task_id, location, folder, BadRow(str(fault))
+                yield _Pending(task_id, location, folder, BadRow(str(fault)))  # its traceback holds the cells
 
     def _transformed(self, row: Row) -> Row | None:
         if self._transform is None:
@@ -120,9 +126,7 @@ class Scanner:
             raise BadRow(f"data.row_transform must return a dict of named columns or None, not {result!r:.60}")
         return result
 
-    def _add_chunk(
-        self, chunk: list[tuple[str, str, str, Draft | BadRow]], reader: HeaderReader, found: Findings
-    ) -> None:
+    def _add_chunk(self, chunk: list[_Pending], reader: HeaderReader, found: Findings) -> None:
         headers = reader.read(
             request
             for _, _, folder, draft in chunk

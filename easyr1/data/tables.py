@@ -1,10 +1,11 @@
 """From an entry of `train_files` or `val_files` to its rows."""
 
+import glob
 import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -39,7 +40,7 @@ class RawRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """`place[@split[start:stop]]`, where the place is a file, a folder or a Hub id."""
+    """`place[@split[start:stop]]`, where the place is a file, a folder, a pattern or a Hub id."""
 
     place: str
     split: str = ""
@@ -56,7 +57,7 @@ class Table:
 
     @property
     def stem(self) -> str:
-        name = os.path.basename(os.path.abspath(self.place))
+        name = os.path.basename(os.path.abspath(self.place)).replace("*", "all")
         return Path(name.removesuffix(".gz")).stem if _format(name) else name.replace(":", "_")
 
     @property
@@ -69,16 +70,16 @@ class Table:
     def identity(self) -> tuple[str, str]:
         return os.path.abspath(self.place) if os.path.exists(self.place) else self.place, self.split
 
-    def rows(self, known_column: str) -> Iterator[RawRow]:
+    def rows(self, known_columns: Sequence[str]) -> Iterator[RawRow]:
         files = self._files()
         if not any(self.bounds):
-            return _read(files, known_column)
-        total = sum(1 for _ in _read(files, known_column))
+            return _read(files, known_columns)
+        total = sum(1 for _ in _read(files, known_columns))
         start, stop = (
             None if not bound else round(total * int(bound[:-1]) / 100) if bound.endswith("%") else int(bound)
             for bound in self.bounds
         )
-        return islice(_read(files, known_column), *slice(start, stop).indices(total))
+        return islice(_read(files, known_columns), *slice(start, stop).indices(total))
 
     def _files(self) -> dict[Path, str]:
         """Each file, and what messages call it."""
@@ -89,6 +90,8 @@ class Table:
             if self.split not in ("", "train"):
                 warn_once(f"{path} is one file and has no splits, so @{self.split} takes all of it.")
             return {path: self.place}
+        if matches := sorted(glob.glob(self.place, recursive=True)):
+            return {Path(match): match for match in matches}
         hub = _HUB_ID.fullmatch(self.place)
         if not hub or _format(self.place):
             raise UserError(f"{self.place} does not exist, and is not a Hub id such as org/name:subset@split")
@@ -101,17 +104,17 @@ def _format(name: str) -> str | None:
     return _FORMATS.get(Path(name.lower().removesuffix(".gz")).suffix)
 
 
-def _read(files: dict[Path, str], known_column: str) -> Iterator[RawRow]:
+def _read(files: dict[Path, str], known_columns: Sequence[str]) -> Iterator[RawRow]:
     for path, name in files.items():
         folder = os.path.dirname(os.path.abspath(path))
         try:
-            for place, cells in _read_file(path, known_column):
+            for place, cells in _read_file(path, known_columns):
                 yield RawRow(f"{name} {place}", folder, cells)
         except (OSError, ValueError, EOFError, RecursionError, NotImplementedError, zlib.error) as error:
             raise UserError(f"{name} cannot be read as {_format(path.name)}: {reason(error)}") from error
 
 
-def _read_file(path: Path, known_column: str) -> Rows:
+def _read_file(path: Path, known_columns: Sequence[str]) -> Rows:
     kind = _format(path.name)
     if kind is None:
         raise UserError(f"{path} is not a table that can be read. Save it as one of {', '.join(_FORMATS)}")
@@ -121,7 +124,7 @@ def _read_file(path: Path, known_column: str) -> Rows:
     if kind == "json":
         return read_json(path)
     if kind == "csv":
-        return read_csv(path, known_column)
+        return read_csv(path, known_columns)
     from easyr1.data.arrow_tables import read_arrow, read_parquet
 
     return read_parquet(path) if kind == "parquet" else read_arrow(path.absolute())

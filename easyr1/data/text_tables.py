@@ -6,7 +6,7 @@ import gzip
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -97,19 +97,19 @@ def _json_document(text: str, path: Path) -> Rows:
         yield f"row {number}", _as_row(row)
 
 
-def read_csv(path: Path, known_column: str) -> Rows:
-    """Every cell is a string. `known_column` helps to find the header and the delimiter."""
+def read_csv(path: Path, known_columns: Sequence[str]) -> Rows:
+    """Every cell is a string. `known_columns` help to find the header, and may be in any case there."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with _open(path) as file:
         lines = _lines(file, path)
         start = list(itertools.islice(lines, _HEADER_WITHIN))
         if not any(map(str.strip, start)):
             return
-        skipped, delimiter = _find_header(start, known_column)
-        padded = f'{delimiter} "' in start[skipped] or f"{delimiter} " in start[skipped].strip()
+        skipped, delimiter = _find_header(start, {name.lower() for name in known_columns})
+        padded = f"{delimiter} " in start[skipped].strip()
         body = itertools.chain(start[skipped:], lines)
         reader = csv.reader(body, delimiter=delimiter, skipinitialspace=padded, strict=True)
-        header: list[str] = []
+        written: list[str] = []
         while True:
             place = f"line {skipped + reader.line_num + 1}"
             try:
@@ -118,27 +118,29 @@ def read_csv(path: Path, known_column: str) -> Rows:
                 return
             except csv.Error as error:  # where the next row starts is now unknown
                 raise UserError(f'{path} {place}: {error}. Close each quoted cell, and write " as ""') from error
-            if not header:
-                header = _column_names(cells, path)
-            elif [cell.strip(" \ufeff") for cell in cells] == header:
+            if not written:
+                written = [cell.strip() for cell in cells]
+                header = _column_names(written, known_columns, path)
+            elif [cell.strip(" \ufeff") for cell in cells] == written:
                 warn_once(f"{path} repeats its header at {place}. Repeats are left out.", topic=f"header {path}")
             elif "".join(cells).strip().strip("\x1a"):
                 yield place, _csv_row(header, cells, delimiter)
 
 
-def _find_header(lines: list[str], known_column: str) -> tuple[int, str]:
+def _find_header(lines: list[str], known: set[str]) -> tuple[int, str]:
     """The header's index and its delimiter. Titles and Excel's `sep=;` may come before it."""
 
     def likelihood(candidate: tuple[int, str]) -> tuple[bool, bool, int, int]:
         index, delimiter = candidate
         names = [name for cell in lines[index].split(delimiter) if (name := cell.strip().strip('"').lower())]
-        return known_column.lower() in names, len(names) > 1, -index, len(names)
+        return len(known.intersection(names)) > 1, len(names) > 1, -index, len(names)
 
     return max(itertools.product((i for i, line in enumerate(lines) if line.strip()), _DELIMITERS), key=likelihood)
 
 
-def _column_names(cells: list[str], path: Path) -> list[str]:
-    names = [cell.strip() for cell in cells]
+def _column_names(written: list[str], known_columns: Sequence[str], path: Path) -> list[str]:
+    respelled = {name.lower(): name for name in known_columns if name not in written}
+    names = [respelled.get(name.lower(), name) for name in written]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{path} has two columns named {repeated[0]!r}. Rename one")
     return names
@@ -149,7 +151,7 @@ def _csv_row(header: list[str], cells: list[str], delimiter: str) -> Row | BadRo
         return BadRow(_NOT_UTF8)
     if any(cells[len(header) :]) or any(header[len(cells) :]):
         mend = f"Quote a cell that holds {delimiter!r} or a line break, and keep the {delimiter!r} of an empty cell"
-        return BadRow(f"it has {len(cells)} cells but the header has {len(header)}. {mend}")
+        return BadRow(f"the header has {len(header)} cells but it has {len(cells)}. {mend}")
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 

@@ -69,6 +69,11 @@ def test_template_mistakes(load, template, message, on_bad_row):
     assert message in str(raised.value)
 
 
+@pytest.mark.parametrize("template", sorted(Path(__file__).parents[2].glob("examples/format_prompt/*.jinja")))
+def test_the_shipped_templates_take_a_bare_row(load, template):
+    assert spelled(load([{"prompt": "Why?"}], format_prompt=str(template))[0])[0][1].startswith("Why?")
+
+
 def test_options_that_the_model_never_sees_get_one_warning(load, caplog):
     load([{"prompt": "Which? A. x B. y", "options": ["A. x", "B. y"]}, {"prompt": "Why?", "options": []}])
     assert "options" not in caplog.text

@@ -35,6 +35,7 @@ SPELLINGS = {
     "a@b [1]*.csv": CSV.encode(),
     "excel.csv": SEMICOLONS.replace("\n", "\r\n").encode("utf-8-sig"),
     "hint.csv": ("sep=;\n" + SEMICOLONS + ";\n\n").encode(),
+    "capitals.csv": CSV.replace("prompt,answer", "Prompt,ANSWER ").encode(),
     "title.csv": ("Questions, May\n\n" + CSV).encode(),
     "twice.csv": CSV.replace("NA,", "prompt,answer\nNA,").encode(),
     "padded.csv": b'prompt, answer\n"Caf\xc3\xa9; ""a"", b\nc", "007"\nNA, 1.50\n',
@@ -62,10 +63,10 @@ def test_a_table_reads_the_same_however_it_was_saved(load, name):
         ("a.jsonl", b"\n", "a.jsonl has no rows"),
         ("a.json", b'[\n{"prompt": "a"}\n{"prompt": "b"}]', "a.json line 3: it is not JSON"),
         ("a.csv", CSV.encode("cp1252"), "line 2: it is not UTF-8"),
-        ("a.csv", CSV.encode() + b"How many, then?,3\n", "line 5: it has 3 cells but the header has 2"),
+        ("a.csv", CSV.encode() + b"How many, then?,3\n", "line 5: the header has 2 cells but it has 3"),
         ("a.csv", CSV.encode() + b'"open,3\nnext,4\n', "line 5: unexpected end of data"),
         ("a.csv", b"prompt,answer,answer\na,b,c\n", "two columns named 'answer'"),
-        ("a.csv", b"Prompt,answer\na,b\n", "no column 'prompt' (data.prompt_key). Did you mean 'Prompt'?"),
+        ("a.csv", b"promt,answer\na,b\n", "no column 'prompt' (data.prompt_key). Did you mean 'promt'?"),
         ("a.parquet", b"PAR1 cut short", "a.parquet cannot be read as parquet"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.arrow", b"", "a.arrow cannot be read as arrow"),
@@ -211,10 +212,15 @@ def test_folders_splits_and_slices(load):
         write_answers(f"set/{name}.jsonl", letters)
     write_answers("plain/1.jsonl", "p"), write_answers("plain/2.jsonl", "q"), write_answers("only/test.jsonl", "t")
     expected = {"set": "abcd", "set@validation": "v", "set/@val": "v", "set@testmini": "m", "plain": "pq", "only": "t"}
-    expected |= {"set@train[:3]": "abc", "set@train[-25%:]": "d", "plain/1.jsonl@train": "p"}
+    expected |= {
+        "set@train[:3]": "abc",
+        "set@train[-25%:]": "d",
+        "plain/1.jsonl@train": "p",
+        "set/train-*.jsonl": "abcd",
+    }
 
     assert {entry: answers(load(entry)) for entry in expected} == expected
-    with pytest.raises(UserError, match="set has no split 'test'. Add one of @train, @validation"):
+    with pytest.raises(UserError, match=r"set has no split 'test'. Add one of @train, @validation"):
         load("set@test")
     with pytest.raises(UserError, match=r"set/gone.jsonl does not exist"):
         load("set/gone.jsonl")
