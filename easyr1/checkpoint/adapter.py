@@ -82,8 +82,8 @@ def peft_config(actor_folder: Path) -> dict[str, Any]:
         config = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} cannot be read: {error}") from None
-    for feature in ("use_dora", "alpha_pattern", "fan_in_fan_out"):
-        if config.get(feature):
+    for feature in ("use_dora", "alpha_pattern", "fan_in_fan_out", "bias"):
+        if config.get(feature) and config[feature] != "none":
             raise UserError(f"{path} sets {feature}. Only plain LoRA and rsLoRA are supported.")
     return config
 

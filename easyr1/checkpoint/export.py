@@ -110,6 +110,8 @@ def _open(
     description = None if holds_shards(actor) else read_description(actor)
     names = read_names(_config_text(description, folder), folder, trust_remote_code)
     trained = read_trained(actor, description, names, lora_alpha)
+    if base_model and description and not trained.adapter:
+        log.warning(f"{actor} holds all of its weights and describes itself, so --base_model is not used.")
     if lora_alpha is not None and (trained.adapter is None or trained.adapter.alpha != lora_alpha):
         fact = f"records alpha {trained.adapter.alpha:g}" if trained.adapter else "holds no adapter"
         raise UserError(f"{actor} {fact}. Leave --lora_alpha out.")

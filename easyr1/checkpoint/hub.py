@@ -48,7 +48,7 @@ class Repository:
     ) -> None:
         """All or nothing. With `parent`, it fails if someone else has committed since that revision."""
         with self._explained():
-            operations = [
+            operations: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationDelete(name) for name in remove if name not in files),
                 *(CommitOperationAdd(name, source) for name, source in files.items()),
             ]

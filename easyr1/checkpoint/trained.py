@@ -56,6 +56,8 @@ def read_trained(
     stored, factors = split_factors(read_own(actor_folder) if description else read_shards(actor_folder))
     if not factors:
         return Trained(actor_folder, names, stored, None, description)
+    if strays := [name for name in stored if ".lora_" in name or ".modules_to_save." in name]:
+        raise UserError(f"{actor_folder} holds {strays[0]}. Only LoRA on linear and convolution layers is supported.")
     if description is None:
         factors = {names.in_memory(f"{name}.weight").removesuffix(".weight"): pair for name, pair in factors.items()}
         alpha = plain_alpha(peft_config(actor_folder), rank=next(iter(factors.values()))[0].shape[0]) or lora_alpha

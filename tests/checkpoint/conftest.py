@@ -29,7 +29,7 @@ def base_model(tiny_model, tmp_path_factory):
             if family == "qwen3_moe":  # stored expert by expert; 12 of them do not sort as text
                 fields = {name: value for name, value in config.to_dict().items() if name != "model_type"}
                 config, auto = hf.Qwen3MoeConfig(**fields, num_experts=12), hf.AutoModelForCausalLM
-            config.get_text_config().moe_intermediate_size = 48
+            config.get_text_config().update({"moe_intermediate_size": 48, "norm_topk_prob": True})
             torch.manual_seed(0)
             auto.from_config(config).save_pretrained(path)
         return path

@@ -168,6 +168,15 @@ def test_tied_weights_that_were_trained_apart_are_exported_apart(base_model, tmp
     assert torch.equal(logits(exported, base), logits(model, base))
 
 
+@pytest.mark.parametrize("lora", ["merge", "adapter"])
+@pytest.mark.parametrize("more", [{"modules_to_save": ["norm"]}, {"target_modules": ["q_proj", "embed_tokens"]}])
+def test_no_trained_part_of_an_adapter_is_dropped(base_model, tmp_path, lora, more):
+    base = base_model("qwen3")
+    actor = one_rank(with_adapter(load(base), **more).state_dict(), base, tmp_path)
+    with pytest.raises(UserError, match="Only LoRA on linear"):
+        export(actor, lora=lora, lora_alpha=6)
+
+
 def test_alpha_comes_from_the_checkpoint_or_the_user_and_is_never_guessed(written, actor_of):
     actor, base = actor_of("fsdp2_lora"), written / "models/qwen2_5_vl"
     path = actor / "lora_adapter/adapter_config.json"

@@ -1,6 +1,6 @@
 """Runs everything that needs several ranks, in one launch, and leaves the results as files for the tests.
 
-    python -m tests.checkpoint.write_shards OUT
+    python -m tests.checkpoint.write_shards OUT     # with the tiny models in OUT/models
 
 torch's real FSDP1 and FSDP2 write the shards, through the calls that verl and EasyR1 make. The ranks are forked
 after the imports, and talk over gloo on loopback.
