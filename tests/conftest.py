@@ -7,6 +7,7 @@ import pytest
 # Set before any library reads them. Subprocesses inherit them.
 os.environ.setdefault("EASYR1_CACHE", tempfile.mkdtemp(prefix="easyr1-cache-"))
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("WANDB_MODE", "offline")
 
 
@@ -28,3 +29,11 @@ def fresh_warnings():
     from easyr1.messages import forget_warnings
 
     forget_warnings()
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    """`project(family, rows=..., reward=...)` is a user's folder, ready to train."""
+    from tests.support.runs import Project
+
+    return lambda family="llama", **options: Project(tmp_path / "project", tiny_model(family), **options)

@@ -3,9 +3,12 @@
 import logging
 import os
 import signal
+import site
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from easyr1.cluster.machine import LOOPBACK
@@ -29,26 +32,54 @@ def connected(config: Config) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    options: dict[str, Any] = {"address": "auto"}
-    if not joins:
-        cpus = max(config.world_size, os.cpu_count() or 1)
-        options = {"address": "local", "num_cpus": cpus, "include_dashboard": False, "_node_ip_address": LOOPBACK}
     on_sigterm = signal.getsignal(signal.SIGTERM)
+    with tempfile.TemporaryDirectory(prefix="easyr1-ray-") as scratch:
+        try:
+            if joins:
+                _join(config)
+            else:
+                _start(config, Path(scratch))
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit without saving
+            yield
+        finally:
+            if config.trainer.ray_timeline and ray.is_initialized():
+                ray.timeline(config.trainer.ray_timeline)
+            ray.shutdown()
+
+
+def _join(config: Config) -> None:
+    import ray
+
     try:
-        ray.init(logging_level=logging.ERROR, **options)
+        ray.init(address="auto", logging_level=logging.ERROR)
     except ConnectionError as error:
         raise UserError(
             f"trainer.nnodes={config.trainer.nnodes} needs a running Ray cluster, and none answered. Run `ray start "
             "--head` here and `ray start --address=HEAD:6379` on the other machines, or set RAY_ADDRESS."
         ) from error
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit without saving
+
+
+def _start(config: Config, scratch: Path) -> None:
+    import ray
+
+    # Even with usage statistics off, Ray asks the clouds' metadata addresses where it runs, unless it finds this file
+    # in its home. So its daemons get a home of their own, and the workers the real one.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    home = str(Path.home())
+    os.environ["HOME"] = str(scratch)
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     try:
-        yield
+        ray.init(
+            address="local",
+            num_cpus=max(config.world_size, os.cpu_count() or 1),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env={"env_vars": {"HOME": home}},
+            _node_ip_address=LOOPBACK,
+        )
     finally:
-        if config.trainer.ray_timeline:
-            ray.timeline(config.trainer.ray_timeline)
-        ray.shutdown()
+        os.environ["HOME"] = home
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from easyr1.plugins import split_spec
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
-_TABLE_ENDING = re.compile(r".*\.(jsonl?|ndjson|parquet|[ct]sv|arrow|txt|xlsx?)(\.gz)?", re.IGNORECASE)
+_TABLE_ENDING = re.compile(r".*\.(jsonl?|ndjson|parquet|pq|feather|[ct]sv|arrow|txt|xlsx?)(\.gz)?", re.IGNORECASE)
 
 
 def locate_files(config: Config, config_folder: Path) -> list[str]:

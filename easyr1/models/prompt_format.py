@@ -61,7 +61,12 @@ class PromptFormat:
     def _apply_template(self, messages: list[Message]) -> str:
         if not self.placeholders:  # text models' templates expect plain strings
             messages = [{**each, "content": "".join(part["text"] for part in each["content"])} for each in messages]
-        return self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        # The tokenizer renders the same template, without the processor's work and warnings about media.
+        template = self.processor.chat_template
+        template = template["default"] if isinstance(template, dict) else template
+        return self.tokenizer.apply_chat_template(
+            messages, chat_template=template, tokenize=False, add_generation_prompt=True
+        )
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -115,6 +120,10 @@ class PromptFormat:
     def vllm_prompt(self, prompt: Prompt) -> dict[str, Any]:
         """The prompt as vLLM takes it. vLLM expands the placeholders by itself."""
         return {"prompt_token_ids": self.tokenize(prompt.text)}
+
+    def vllm_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        """A weight as vLLM takes it, which is as the model's files hold it."""
+        return weight
 
 
 def video_metadata(shape: MediaShape) -> VideoMetadata:

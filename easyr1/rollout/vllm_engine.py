@@ -122,7 +122,8 @@ class VllmEngine:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
         # One call and one generator: vLLM rebuilds a fused layer that arrives in part from empty memory.
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+        stream = ((name, self.format.vllm_weight(name, weight)) for name, weight in weights)
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
         after_sync()
         if self.asleep:
             torch.cuda.empty_cache()

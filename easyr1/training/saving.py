@@ -112,8 +112,9 @@ class Saver:
         self.wait()
         assert self.last_path is not None
         model = self.last_path / "actor" / "huggingface"
-        if not any(model.glob("*.safetensors")):
-            export(self.last_path / "actor")
+        if not any((model / name).exists() for name in ("model.safetensors", "model.safetensors.index.json")):
+            trusted = self.config.worker.actor.model.trust_remote_code
+            export(self.last_path / "actor", trust_remote_code=trusted, verify=False)  # it was just written or read
         log.info(f"Model: {model}")
         return model
 

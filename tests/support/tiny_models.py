@@ -5,13 +5,14 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VISION_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "smolvlm", "idefics3"]
-TEXT_FAMILIES = ["llama", "qwen2", "qwen3"]
+TEXT_FAMILIES = ["llama", "qwen2", "qwen3", "qwen3_moe"]
 
 QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 QWEN_TOKENS += ["<|image_pad|>", "<|video_pad|>"]
 SMOL_TOKENS = [*QWEN_TOKENS[:3], "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 SMOL_TOKENS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 VOCABULARY = 320  # past the tokenizers' ends, as in real models
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
 NORMALISATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
@@ -25,9 +26,11 @@ def chat_template(image="", video=""):
     )
 
 
-def byte_tokenizer(special_tokens):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+def byte_tokenizer(special_tokens, vocabulary=VOCABULARY):
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *special_tokens]
+    if vocabulary > VOCABULARY:  # words that can be sampled, though no text is cut into them
+        symbols += [f"w{index}" for index in range(len(symbols), vocabulary)]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(special_tokens)
@@ -45,9 +48,9 @@ def text_fields(**changes):
 
 
 def qwen(family, text_changes, vision_changes):
-    tokenizer = byte_tokenizer(QWEN_TOKENS)
     third = family.startswith("qwen3")
     text = text_fields(**text_changes)
+    tokenizer = byte_tokenizer(QWEN_TOKENS, text["vocab_size"])
     half = text["hidden_size"] // text["num_attention_heads"] // 2
     sections = [half * 3 // 8, half * 5 // 16, half * 5 // 16] if third else [half // 4, half * 3 // 8, half * 3 // 8]
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": sections}
@@ -63,7 +66,7 @@ def qwen(family, text_changes, vision_changes):
         text["rope_parameters"]["mrope_interleaved"] = True
         vision |= {"num_position_embeddings": 64, "deepstack_visual_indexes": [0, 1]}
     if family == "qwen3_vl_moe":
-        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        text |= EXPERTS
     ids = {"vision_start_token_id": 259, "vision_end_token_id": 260, "image_token_id": 261, "video_token_id": 262}
     config = hf.AutoConfig.for_model(
         family, text_config=text, vision_config=vision | vision_changes, tie_word_embeddings=False, **ids
@@ -84,17 +87,24 @@ def siglip_fields():
     return {**sizes, "image_size": 64, "patch_size": 16, "initializer_range": 0.1}
 
 
-def smol(family):
+def smol(family, text_changes, vision_changes):
+    text, vision = text_fields(**text_changes), siglip_fields() | vision_changes
+    tile = vision["image_size"]
+    scale = 4 if tile > 64 else 2
     config = hf.AutoConfig.for_model(
         family,
-        text_config={"model_type": "llama", **text_fields()},
-        vision_config=siglip_fields(),
-        scale_factor=2,
+        text_config={"model_type": "llama", **text},
+        vision_config=vision,
+        scale_factor=scale,
         image_token_id=259,
         pad_token_id=256,
     )
-    geometry = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}, **NORMALISATION}
-    shared = {"tokenizer": byte_tokenizer(SMOL_TOKENS), "image_seq_len": 4, "chat_template": chat_template("<image>")}
+    geometry = {"size": {"longest_edge": 2 * tile}, "max_image_size": {"longest_edge": tile}, **NORMALISATION}
+    shared = {
+        "tokenizer": byte_tokenizer(SMOL_TOKENS, text["vocab_size"]),
+        "image_seq_len": (tile // 16 // scale) ** 2,
+        "chat_template": chat_template("<image>"),
+    }
     if family == "idefics3":
         return config, hf.Idefics3Processor(image_processor=hf.Idefics3ImageProcessor(**geometry), **shared)
     images, videos = hf.SmolVLMImageProcessor(**geometry), hf.SmolVLMVideoProcessor(**geometry)
@@ -118,21 +128,23 @@ def llava():
     )
 
 
-def build(family, folder, text=None, vision=None):
-    """Save a model and its processor. `text` and `vision` change the sizes of a Qwen or a text model."""
+def build(family, folder, text=None, vision=None, device="cpu", dtype=torch.float32):
+    """Save a model and its processor. `text` and `vision` change its sizes."""
     if family in VISION_FAMILIES[:4]:
         config, processor = qwen(family, text or {}, vision or {})
     elif family in VISION_FAMILIES:
-        config, processor = smol(family)
+        config, processor = smol(family, text or {}, vision or {})
     elif family == "llava":
         config, processor = llava()
     else:
         fields = {"head_dim": 32, "tie_word_embeddings": family in ("llama", "gemma2")} | (text or {})
-        config, processor = hf.AutoConfig.for_model(family, **text_fields(**fields)), byte_tokenizer(QWEN_TOKENS[:3])
+        fields |= EXPERTS if family == "qwen3_moe" else {}
+        config = hf.AutoConfig.for_model(family, **text_fields(**fields))
+        processor = byte_tokenizer(QWEN_TOKENS[:3], config.vocab_size)
     sees = hasattr(config, "vision_config")
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), torch.device(device):
         torch.manual_seed(0)
-        model = (hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM).from_config(config)
+        model = (hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM).from_config(config, dtype=dtype)
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):  # zeros would hide a bias that never arrives
                 torch.nn.init.normal_(parameter, std=0.05)

@@ -30,6 +30,9 @@ class Qwen3Format(QwenFormat):
         for _ in range(steps):
             yield np.indices((1, height, width)).reshape(3, -1)
 
+    def vllm_weight(self, name: str, weight: Tensor) -> Tensor:
+        return weight.mT if ".experts." in name else weight  # published transposed
+
 
 class Qwen3Adapter(QwenAdapter):
     format_class = Qwen3Format

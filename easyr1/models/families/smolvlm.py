@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
-from num2words import num2words
 from PIL import Image
 from torch import Tensor
 from transformers.models.smolvlm import processing_smolvlm as layout
@@ -62,6 +62,8 @@ class SmolFormat(PromptFormat):
     def _captioned(self, shape: MediaShape, picture: str) -> str:
         if shape.kind == "image":
             return picture
+        from num2words import num2words
+
         length = timedelta(seconds=int(shape.duration))
         intro = layout.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(shape.frames), video_duration=length)
         clocks = ("{:02d}:{:02d}".format(*divmod(int(seconds), 60)) for seconds in shape.timestamps)
@@ -73,13 +75,17 @@ class SmolFormat(PromptFormat):
         edge = self.longest_edge if tiled else self.tile
         return {"do_resize": False, "do_image_splitting": tiled, "size": {"longest_edge": edge}}
 
-    def tiles(self, shape: MediaShape, frames: Tensor) -> Tensor:
-        """Normalised [tiles, 3, side, side], from uint8 [frames, 3, height, width]."""
-        options = self._processor_options(shape) | {"return_tensors": "pt", "input_data_format": "channels_first"}
-        return self.processor.image_processor(images=[list(frames)], do_pad=False, **options)["pixel_values"][0]
+    def tiles(self, shape: MediaShape, frames: np.ndarray, device: torch.device | None = None) -> Tensor:
+        """Normalised [tiles, 3, side, side], from uint8 [frames, height, width, 3]."""
+        images = self.processor.image_processor
+        if any(self.tiling(shape)):
+            options = self._processor_options(shape) | {"return_tensors": "pt", "do_pad": False}
+            return images(images=[[Image.fromarray(frames[0])]], **options)["pixel_values"][0].to(device)
+        mean, std = (torch.tensor(each, device=device)[:, None, None] for each in (images.image_mean, images.image_std))
+        return (channels_first(frames, device) * images.rescale_factor - mean) / std
 
     def model_inputs(self, prompt: Prompt) -> dict[str, Tensor]:
-        tiles = [self.tiles(medium.shape, channels_first(medium.pixels.get())) for medium in prompt.media]
+        tiles = [self.tiles(medium.shape, medium.pixels.get()) for medium in prompt.media]
         return {"pixel_values": torch.cat(tiles)[None]} if tiles else {}
 
     def vllm_prompt(self, prompt: Prompt) -> dict[str, Any]:
@@ -113,7 +119,7 @@ class SmolAdapter(Adapter):
         body = self.model.model
         weight = next(body.vision_model.parameters())
         tiles = [
-            self.format.tiles(medium.shape, channels_first(medium.pixels.get()[start:stop], weight.device))
+            self.format.tiles(medium.shape, medium.pixels.get()[start:stop], weight.device)
             for medium, start, stop in spans
         ]
         hidden = body.vision_model(pixel_values=torch.cat(tiles).to(weight.dtype)).last_hidden_state

@@ -1,0 +1,12 @@
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def exact_fp32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

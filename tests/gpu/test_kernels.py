@@ -1,0 +1,59 @@
+"""The CUDA kernels against their definitions."""
+
+import pytest
+import torch
+
+from easyr1.models import attention, kernels
+from easyr1.models.head import ChunkedHead, Distribution, HeadInput, score_logits
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize("head_dim", [32, 64, 128])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_torch_varlen_attention(monkeypatch, dtype, head_dim):
+    monkeypatch.setattr(kernels, "_installed_kernel", kernels._torch_kernel)
+    assert kernels.varlen_kernel(CUDA, dtype).name == "torch varlen"
+    attention.check_kernel(CUDA, dtype, head_dim)
+
+
+def test_flash_attn():
+    pytest.importorskip("flash_attn")
+    assert kernels.varlen_kernel(CUDA, torch.bfloat16).name == "flash-attn"
+    attention.check_kernel(CUDA, torch.bfloat16, 128)
+
+
+def test_sdpa_attention_in_fp32():
+    assert kernels.varlen_kernel(CUDA, torch.float32) is None
+    attention.check_kernel(CUDA, torch.float32, 64)
+
+
+def head_inputs(tokens):
+    generator = torch.Generator(CUDA).manual_seed(0)
+    hidden, weight = (torch.randn(rows, 256, generator=generator, device=CUDA) / 3 for rows in (tokens, 150_000))
+    targets = torch.randint(10, 150_000, (tokens,), generator=generator, device=CUDA)
+    return hidden.bfloat16().requires_grad_(), weight.bfloat16().requires_grad_(), targets
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_chunked_head(compiled):
+    hidden, weight, targets = head_inputs(4000)
+    distribution = Distribution(0.8, torch.arange(5, device=CUDA))
+    ours = ChunkedHead(distribution, entropy_gradient=True, compile=compiled)(HeadInput(hidden, weight), targets)
+    plain = score_logits(hidden @ weight.T, targets, distribution, None)
+    torch.testing.assert_close(ours, plain, atol=1e-3, rtol=0)
+    for one, other in zip(*(torch.autograd.grad(each.sum(), (hidden, weight)) for each in (ours, plain)), strict=True):
+        assert (one - other).float().norm() < 1e-2 * other.float().norm()
+
+
+def test_the_heads_memory_does_not_grow_with_the_tokens(record_property):
+    peaks = []
+    for tokens in (4000, 40_000):
+        hidden, weight, targets = head_inputs(tokens)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        ChunkedHead(Distribution(1.0, targets[:0]))(HeadInput(hidden, weight), targets)[:, 0].sum().backward()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    record_property("figure", f"{peaks[0] / 2**30:.2f} GB for 4,000 tokens, {peaks[1] / 2**30:.2f} GB for 40,000")
+    assert peaks[1] < 1.02 * peaks[0]

@@ -1,0 +1,47 @@
+"""Short runs on a GPU, with the transformers engine. tests/vllm covers the other."""
+
+import pytest
+
+pytest.importorskip("omegaconf")
+
+import numpy as np
+import torch
+
+from tests.support.runs import MIXED_ROWS
+
+pytestmark = pytest.mark.gpu
+ON_GPU = ["trainer.device=cuda", "trainer.n_gpus_per_node=1", "algorithm.disable_kl=false", "algorithm.use_kl_loss=true"]
+EAGER = "worker.actor.use_torch_compile=false"
+OFFLOAD = [f"worker.{key}=true" for key in ("actor.offload.offload_params", "actor.offload.offload_optimizer", "ref.offload.offload_params")]
+SETTINGS = {
+    "defaults": [],
+    "offload between phases": [EAGER, *OFFLOAD, "worker.actor.model.freeze_vision_tower=true"],
+    "cpu offload": [EAGER, "worker.actor.fsdp.enable_cpu_offload=true", "worker.ref.fsdp.enable_cpu_offload=true", "worker.actor.max_tokens_per_pack=200"],
+    "lora": [EAGER, "worker.actor.model.lora.rank=8", "algorithm.kl_penalty=full"],
+    "pure bf16": [EAGER, *OFFLOAD, "worker.actor.fsdp.torch_dtype=bf16", "worker.actor.optim.strategy=adamw_bf16"],
+    "fp16": [EAGER, "worker.actor.fsdp.mp_param_dtype=fp16", "worker.rollout.dtype=fp16"],
+    "zero-2, top-p": [EAGER, "worker.actor.fsdp.enable_full_shard=false", "worker.rollout.top_p=0.95"],
+    "plain path": [EAGER, "worker.actor.padding_free=false"],
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_run_learns_resumes_and_exports(project, name, record_property, caplog):
+    folder = project("qwen2_5_vl", rows=MIXED_ROWS, frame_lists=True)
+    folder.train(*ON_GPU, *SETTINGS[name], "trainer.max_steps=6")
+    run = folder.train(*ON_GPU, *SETTINGS[name], "trainer.max_steps=30")
+    rewards, gaps = run.series("reward/overall"), run.series("rollout/logprob_gap_mean")
+    record_property("figure", f"reward {np.mean(rewards[:3]):.2f} to {np.mean(rewards[-3:]):.2f}, gap {max(gaps):.3f}")
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.15
+    assert max(gaps) < 0.05 and not any(run.series("actor/skipped_updates"))
+    assert "Resuming from step 6" in caplog.text and "Restarting" not in caplog.text
+    assert (run.folder / "global_step_30/actor/huggingface/model.safetensors").exists()
+
+
+def test_two_gpus_under_ray(project):
+    pytest.importorskip("ray")
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    folder = project("qwen3_vl", rows=MIXED_ROWS, frame_lists=True)
+    run = folder.command(*ON_GPU, *OFFLOAD, "trainer.n_gpus_per_node=2", "trainer.max_steps=4")
+    assert max(run.series("rollout/logprob_gap_mean")) < 0.05

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from easyr1.messages import UserError
+from tests.support import oracle
+from tests.support.prompts import assert_same_gradients, gradients_of, learner_for, log_probs_of, mixed_trunks, totals_of
+
+LORA = ["worker.actor.model.lora.rank=4", "worker.actor.model.lora.alpha=12"]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl_moe", "smolvlm", "llama"])
+def test_the_actor_is_the_merged_model_and_the_reference_is_the_base(tiny_model, family):
+    learner = learner_for(tiny_model(family), *LORA, "algorithm.disable_kl=false")
+    trunks = mixed_trunks(learner.actor.format, [["image"], ["video"]], lengths=[6])
+    base = log_probs_of(learner.evaluate(trunks, "actor"))
+    learner.update(trunks, totals_of(trunks), lr=3e-3)
+    trained = log_probs_of(learner.evaluate(trunks, "actor"))
+    assert learner.reference is None
+    assert (trained - base).abs().max() > 0.1
+    torch.testing.assert_close(log_probs_of(learner.evaluate(trunks, "reference")), base, atol=1e-5, rtol=0)
+
+    model, processor = oracle.load(tiny_model(family))
+    missing, unexpected = model.load_state_dict(dict(learner.weights.stream(torch.float32)), strict=False)
+    assert (missing, unexpected) == (["lm_head.weight"] * (family == "llama"), [])
+    merged = [oracle.response_log_probs(model, processor, each.prompt, each.branches[0].ids) for each in trunks]
+    torch.testing.assert_close(trained, torch.cat(merged).detach(), atol=1e-4, rtol=0)
+
+
+def test_adapter_gradients_equal_the_plain_path(tiny_model):
+    results = []
+    for packed in (True, False):
+        learner = learner_for(tiny_model("qwen3_vl"), *LORA, f"worker.actor.padding_free={packed}")
+        for name, weight in learner.weights.trainable.items():
+            weight.data += 0.02 * ("lora_B" in name)
+        results.append(gradients_of(learner, mixed_trunks(learner.actor.format))[1])
+    assert_same_gradients(*results)
+
+
+@pytest.mark.parametrize(
+    "setting", ["worker.actor.model.freeze_vision_tower=true", "worker.actor.model.lora.exclude_modules=.*visual.*"]
+)
+def test_a_tower_without_adapters_is_frozen(tiny_model, setting):
+    learner = learner_for(tiny_model("qwen2_5_vl"), *LORA, setting)
+    assert all("language_model" in name and ".lora_" in name for name in learner.weights.trainable)
+    assert learner.actor.tower.cache is not None
+
+
+def test_targets_by_name(tiny_model):
+    learner = learner_for(tiny_model("llama"), *LORA, "worker.actor.model.lora.target_modules=q_proj, v_proj")
+    assert {name.split(".")[-3] for name in learner.weights.trainable} == {"q_proj", "v_proj"}
+    with pytest.raises(UserError, match="no layer is called query"):
+        learner_for(tiny_model("llama"), *LORA, "worker.actor.model.lora.target_modules=query")

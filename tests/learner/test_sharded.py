@@ -1,0 +1,96 @@
+"""FSDP2 and Ulysses on real gloo ranks, against one unsharded learner. One launch runs many cases."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from easyr1.learner import sharding
+from easyr1.learner.learner import Learner
+from easyr1.learner.ranks import Ranks
+from easyr1.models.registry import load_format
+from tests.support.prompts import (
+    CPU,
+    MIXES,
+    assert_same_gradients,
+    config_for,
+    gradients_of,
+    learner_for,
+    log_probs_of,
+    mixed_trunks,
+    totals_of,
+)
+from tests.support.tiny_models import VISION_FAMILIES, build
+
+RANKS = 4
+TIMEOUT = timedelta(seconds=120)
+FREEZE = "worker.actor.model.freeze_vision_tower=true"
+LORA = "worker.actor.model.lora.rank=2"  # fewer rows than ranks, so some shards are empty
+FULL_KL = ["algorithm.disable_kl=false", "algorithm.use_kl_loss=true", "algorithm.kl_penalty=full"]
+U2, U4 = "worker.actor.ulysses_size=2", "worker.actor.ulysses_size=4"
+
+# Name: the model, settings that change the result, and settings that must not.
+CASES = {
+    **{f"{family} ulysses 2": (family, [], [U2]) for family in VISION_FAMILIES},
+    "full shard, some ranks with text only": ("qwen3_vl", [], ["worker.actor.max_tokens_per_pack=100"]),
+    "reduce after every pack": ("qwen2_5_vl", [], ["worker.actor.max_tokens_per_pack=100"]),
+    "zero-2": ("qwen2_5_vl", [], ["worker.actor.fsdp.enable_full_shard=false", "worker.actor.max_tokens_per_pack=1"]),
+    "hybrid": ("smolvlm", [], ["worker.actor.fsdp.fsdp_size=2", "worker.actor.fsdp.enable_rank0_init=false", U2]),
+    "replicated": ("llama", [], ["worker.actor.fsdp.fsdp_size=1"]),
+    "ulysses 4, frozen": ("qwen3_vl", [FREEZE], [U4]),
+    "ulysses 4, more ranks than key heads": ("qwen2_5_vl", [], [U4, "worker.actor.max_tokens_per_pack=20"]),
+    "ulysses 2, 9 heads": ("nine_heads", ["worker.actor.loss_type=gspo", "algorithm.entropy_coef=0.1"], [U2]),
+    "ulysses 4, 9 heads": ("nine_heads", [], [U4]),
+    "lora": ("qwen3_vl", [LORA, *FULL_KL], ["worker.actor.max_tokens_per_pack=100"]),
+    "lora, ulysses 2": ("qwen2_5_vl", [LORA], [U2]),
+    "full kl, ulysses 2": ("qwen2_5_vl", [FREEZE, *FULL_KL, "algorithm.kl_coef=1"], [U2]),
+    "plain path": ("llava", [], ["worker.actor.max_tokens_per_pack=100"]),
+    "plain path, lora": ("qwen2_vl", [LORA], ["worker.actor.padding_free=false"]),
+}
+
+
+def two_steps(learner, hand=0, hands=1):
+    """Gradients after one update, so that the sharded optimizer and the weight stream are covered too."""
+    trunks = mixed_trunks(learner.actor.format, MIXES)
+    mine, totals = trunks[hand::hands], totals_of(trunks)
+    learner.config.worker.actor.max_grad_norm = 1e-7  # far below AdamW's epsilon, where it does not amplify rounding
+    norm = learner.update(mine, totals, lr=0.1).grad_norm
+    learner.config.worker.actor.max_grad_norm = 1e9
+    scores = log_probs_of(learner.evaluate(trunks[:1] if hand == 0 else [], "actor") or [[torch.zeros(1, 4).numpy()]])
+    return norm, scores, gradients_of(learner, mine, totals)[1], dict(learner.weights.stream(torch.float32))
+
+
+def run_rank(rank, models, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout=TIMEOUT, rank=rank, world_size=RANKS)
+    for name, (family, shared, layout) in CASES.items():
+        sharding.WHOLE_GRADIENT_SHARE = 0 if name in ("reduce after every pack", "lora", "plain path, lora") else 0.1
+        config = config_for(models[family], *shared, *layout, f"trainer.n_gpus_per_node={RANKS}")
+        width = config.worker.actor.ulysses_size
+        learner = Learner(config, load_format(config), Ranks.of_this_process(CPU, width, TIMEOUT))
+        result = two_steps(learner, rank // width, RANKS // width)
+        if rank == 0:
+            torch.save(result, folder / f"{name}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def sharded(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    models = {family: tiny_model(family) for family, *_ in CASES.values() if family != "nine_heads"}
+    models["nine_heads"] = build("llama", folder / "nine", {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3})
+    mp.spawn(run_rank, (models, folder), nprocs=RANKS)
+    return models, folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_four_ranks_equal_one(sharded, name):
+    (models, folder), (family, shared, _) = sharded, CASES[name]
+    norm, scores, gradients, weights = torch.load(folder / f"{name}.pt")
+    expected = two_steps(learner_for(models[family], *shared))
+    assert norm == pytest.approx(expected[0], rel=1e-4)
+    torch.testing.assert_close(scores, expected[1], atol=1e-4, rtol=0)
+    assert_same_gradients(gradients, expected[2])
+    torch.testing.assert_close(weights, expected[3], atol=1e-5, rtol=0)

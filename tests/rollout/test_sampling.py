@@ -1,0 +1,30 @@
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from easyr1.rollout.engine import Sampling
+from easyr1.rollout.sampling import sample_tokens
+
+LOGITS = torch.randn(23, generator=torch.Generator().manual_seed(0))
+BANNED = torch.tensor([2, 22])
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1), Sampling(1, temperature=2.0), Sampling(1, top_k=6)])
+def test_tokens_follow_the_distribution_that_is_reported(sampling):
+    probs = (LOGITS.double() / sampling.temperature).index_fill(0, BANNED, -torch.inf).softmax(0)
+    if sampling.top_k > 0:
+        probs = probs * (probs >= probs.topk(sampling.top_k).values[-1])
+        probs /= probs.sum()
+    tokens, log_probs = sample_tokens(LOGITS.expand(40_000, -1), torch.arange(40_000), 3, sampling, BANNED)
+    counts = tokens.bincount(minlength=23)
+    assert not counts[probs == 0].any()
+    assert chisquare(counts[probs > 0], 40_000 * probs[probs > 0]).pvalue > 1e-3
+    torch.testing.assert_close(log_probs, probs[tokens].log().float())
+
+
+def test_neighbouring_seeds_and_steps_are_independent():
+    def draw(first_seed, index):
+        return sample_tokens(torch.zeros(20_000, 4), first_seed + torch.arange(20_000), index, Sampling(1), BANNED[:0])[0]
+
+    for other in (draw(0, 1), draw(1, 0), draw(1, 1)):
+        assert chisquare((4 * draw(0, 0) + other).bincount()).pvalue > 1e-3

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import torch
+
+from easyr1.cluster.engines import transformers_engine
+from easyr1.rollout import kv_cache
+from easyr1.rollout.engine import Request, Sampling
+from tests.support import oracle
+from tests.support.prompts import learner_for, mixed_trunks
+from tests.support.tiny_models import VISION_FAMILIES
+
+STOPS = list(range(0, 256, 9))  # so that responses end at many lengths
+
+
+def engine_for(folder, *overrides):
+    learner = learner_for(folder, *overrides)
+    engine = transformers_engine(learner.config, learner, STOPS)
+    engine.wake(learner.weights.stream(torch.float32), 7, lambda: None)
+    return engine
+
+
+def requests_for(engine, sampling=None):
+    prompts = [trunk.prompt for trunk in mixed_trunks(engine.format)]
+    return [Request(i, each, 2 + i % 3, 100 * i, sampling or Sampling(12, 0.8)) for i, each in enumerate(prompts)]
+
+
+def finish(engine, requests=()):
+    for request in requests:
+        engine.submit(request)
+    completions = []
+    while engine.busy:
+        completions += engine.step()
+    assert all(completion.policy_version == 7 for completion in completions)
+    return {completion.request_id: completion.samples for completion in completions}
+
+
+def ids_of(results):
+    return {index: [sample.ids.tolist() for sample in samples] for index, samples in results.items()}
+
+
+@pytest.mark.parametrize("family", [*VISION_FAMILIES, "llama", "qwen3", "gemma2", "llava"])
+def test_log_probs_equal_transformers(tiny_model, family, monkeypatch):
+    monkeypatch.setattr(kv_cache, "_GROWTH", 2)
+    engine = engine_for(tiny_model(family))
+    model, processor = oracle.load(tiny_model(family))
+    requests = requests_for(engine)
+    results = finish(engine, requests)
+    for request in requests:
+        assert len(results[request.id]) == request.n
+        for ids, log_probs, reason in results[request.id]:
+            expected = oracle.response_log_probs(model, processor, request.prompt, ids, 0.8).detach()
+            np.testing.assert_allclose(log_probs, expected, atol=1e-4)
+            assert not set(ids[:-1]) & set(STOPS)
+            assert reason == "stop" if ids[-1] in STOPS else (reason, len(ids)) == ("length", 12)
+    assert {sample.finish_reason for samples in results.values() for sample in samples} == {"stop", "length"}
+
+
+def test_a_response_depends_on_its_seed_alone(tiny_model):
+    engine = engine_for(tiny_model("qwen2_5_vl"))
+    requests = requests_for(engine)
+    together = ids_of(finish(engine, requests))
+    assert ids_of(finish(engine_for(tiny_model("qwen2_5_vl"), "worker.actor.padding_free=false"), requests)) == together
+    engine.room = lambda: 0  # one request at a time
+    assert ids_of(finish(engine, requests[::-1])) == together
+
+
+def test_requests_join_and_leave_while_others_run(tiny_model):
+    engine = engine_for(tiny_model("qwen3_vl"))
+    slow = requests_for(engine, Sampling(20, ignore_eos=True))
+    greedy = Request(9, slow[1].prompt, 1, 0, Sampling(6, temperature=0, ignore_eos=True))
+    expected = ids_of(finish(engine, slow) | finish(engine, [greedy]))
+    for request in slow:
+        engine.submit(request)
+    assert not [completion for _ in range(9) for completion in engine.step()]
+    engine.abort([0, 3])
+    assert ids_of(finish(engine, [greedy])) == {index: ids for index, ids in expected.items() if index not in (0, 3)}
+
+    model, processor = oracle.load(tiny_model("qwen3_vl"))
+    best = oracle.response_distribution(model, processor, greedy.prompt, expected[9][0]).argmax(-1)
+    assert best.tolist() == expected[9][0]
+
+
+def test_each_prompt_is_prefilled_once_and_finished_rows_are_dropped(tiny_model):
+    engine = engine_for(tiny_model("qwen2_5_vl"))
+    tokens, passes = [], []
+    engine.adapter.decoder.layers[0].register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+    engine.model.model.visual.register_forward_pre_hook(lambda _, args: passes.append(len(args[0])))
+    requests = requests_for(engine)
+    samples = [sample for each in finish(engine, requests).values() for sample in each]
+    assert sum(tokens) == sum(len(each.prompt.ids) for each in requests) + sum(len(each.ids) - 1 for each in samples)
+    assert sum(passes) == 4 * sum(np.isin(each.prompt.ids, (261, 262)).sum() for each in requests)
+
+
+def test_a_model_that_loves_placeholders_never_samples_them(tiny_model):
+    engine = engine_for(tiny_model("qwen2_5_vl"))
+    bias = torch.zeros(320).index_fill(0, torch.tensor([261, 262, 300]), 500)
+    engine.model.lm_head.register_forward_hook(lambda _module, _input, logits: logits + bias)
+    assert max(token for each in ids_of(finish(engine, requests_for(engine))).values() for ids in each for token in ids) < 261

@@ -1,0 +1,98 @@
+"""Prompts and responses built in memory, and learners to run them."""
+
+import numpy as np
+import torch
+import transformers
+from packaging.version import Version
+
+from easyr1.config.load import build_config
+from easyr1.learner.learner import Learner
+from easyr1.learner.objective import Totals
+from easyr1.learner.ranks import Ranks
+from easyr1.learner.sharding import gathered
+from easyr1.models.registry import load_format
+from easyr1.records import Branch, LocalPixels, MediaShape, Medium, Size, Trunk
+
+# transformers 5.17 rounds Qwen2.5-VL's seconds per step down, so it is an oracle for whole seconds only.
+FRAME_SECONDS = 1.25 if Version(transformers.__version__) >= Version("5.19") else 1.0
+CPU = torch.device("cpu")
+MIXES = [[], ["image"], ["video"], ["image", "image", "image"], ["video", "image"]]
+
+
+def config_for(model, *overrides):
+    values = {
+        "data": {"train_files": __file__, "rollout_batch_size": 4, "min_pixels": None, "max_pixels": None},
+        "algorithm": {"disable_kl": True},
+        "worker": {
+            "actor": {"global_batch_size": 4, "max_grad_norm": 1e9, "model": {"model_path": str(model)}},
+            "rollout": {"n": 3, "name": "transformers"},
+            "reward": {"reward_function": __file__},
+        },
+        "trainer": {"device": "cpu"},
+    }
+    return build_config(values, overrides)
+
+
+def learner_for(model, *overrides):
+    config = config_for(model, *overrides)
+    return Learner(config, load_format(config), Ranks(CPU))
+
+
+def medium(prompt_format, kind, rng, row_has_video=False, frames=6):
+    original = Size(*(int(side) for side in rng.integers(50, 130, 2)))
+    size = prompt_format.fit(kind, original, row_has_video)
+    if kind == "image":
+        shape = MediaShape(kind, size)
+    else:
+        shape = MediaShape(kind, size, tuple(FRAME_SECONDS * index for index in range(frames)), FRAME_SECONDS * frames)
+    pixels = rng.integers(0, 256, (shape.frames, size.height, size.width, 3), dtype=np.uint8)
+    return Medium(rng.bytes(16).hex(), original, shape, LocalPixels(pixels))
+
+
+def prompt_with(prompt_format, kinds, rng):
+    content = [{"type": "text", "text": "Look: " * int(rng.integers(1, 9))}]
+    for kind in kinds:
+        content += [{"type": kind}, {"type": "text", "text": " and "}]
+    text = prompt_format.render([{"role": "user", "content": content}])
+    return prompt_format.build(text, [medium(prompt_format, kind, rng, "video" in kinds) for kind in kinds])
+
+
+def mixed_trunks(prompt_format, mixes=MIXES, lengths=(1, 7, 19), seed=0):
+    """One trunk per mix of media that the model takes, with random responses and advantages."""
+    rng = np.random.default_rng(seed)
+    trunks = []
+    for kinds in mixes:
+        prompt = prompt_with(prompt_format, [kind for kind in kinds if kind in prompt_format.placeholders], rng)
+        branches = [
+            Branch(rng.integers(0, 256, n), np.zeros(n, np.float32), np.full(n, rng.normal(), np.float32))
+            for n in lengths
+        ]
+        trunks.append(Trunk(prompt, branches))
+    return trunks
+
+
+def totals_of(trunks):
+    branches = [branch for trunk in trunks for branch in trunk.branches]
+    return Totals(sum(len(branch.ids) for branch in branches), len(branches))
+
+
+def log_probs_of(scores):
+    return torch.tensor(np.concatenate([values[:, 0] for trunk in scores for values in trunk]))
+
+
+def gradients_of(learner, trunks, totals=None):
+    """Log-probs, and the whole gradient of every trainable weight."""
+    result = learner.accumulate_gradients(trunks, totals or totals_of(trunks))
+    device = learner.ranks.device
+    gradients = {name: gathered(p.grad, device, torch.float32).cpu() for name, p in learner.weights.trainable.items()}
+    learner.optimizer.zero_grad()
+    return (log_probs_of(result.scores) if trunks else None), gradients
+
+
+def assert_same_gradients(ours, expected, tolerance=1e-4):
+    """Relative, for each weight. Some, such as a key's bias, have no true gradient and only rounding is left."""
+    assert ours.keys() == expected.keys()
+    floor = 1e-2 * max(each.norm() for each in expected.values())
+    assert floor > 0
+    errors = {name: float((ours[name] - each).norm() / each.norm().clamp(min=floor)) for name, each in expected.items()}
+    assert all(error < tolerance for error in errors.values()), max(errors.items(), key=lambda pair: pair[1])

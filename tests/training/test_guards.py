@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from easyr1.cluster.worker import Worker
+from easyr1.learner.learner import Learner
+from easyr1.messages import UserError
+from easyr1.models.families.smolvlm import SmolAdapter
+from easyr1.rollout.embedded import EmbeddedEngine
+from tests.support.runs import MIXED_ROWS
+
+NAN_LOSS = """
+calls = 0
+def loss(inputs):
+    global calls
+    calls += 1
+    return -inputs.advantages * inputs.log_probs * (float("nan") if calls in {calls} else 1)
+"""
+
+
+def test_non_finite_gradients_are_skipped_and_counted_and_three_in_a_row_stop_the_run(project):
+    folder = project()
+    (folder.folder / "loss.py").write_text(NAN_LOSS.format(calls=(2, 4, 5, 6)))
+    with pytest.raises(UserError, match="not finite in 3 updates in a row"):
+        folder.train("worker.actor.loss_type=loss.py:loss", "trainer.max_steps=9")
+    run = folder.run("run")
+    assert run.series("actor/skipped_updates") == [0, 1, 0, 1, 1]
+    assert all(each.isfinite().all() for each in run.tensors(5).values())
+
+
+def test_a_missed_sync_is_caught_by_version(project, monkeypatch):
+    monkeypatch.setattr(EmbeddedEngine, "sleep", lambda engine: None)
+    sync = Worker.sync
+    monkeypatch.setattr(Worker, "sync", lambda worker, version: version or sync(worker, version))
+    with pytest.raises(UserError, match=r"version 0 of the weights, but the actor is at version 1"):
+        project().train()
+
+
+def test_weights_that_never_arrive_are_caught_by_the_gap(project, monkeypatch):
+    wake = EmbeddedEngine.wake
+    monkeypatch.setattr(EmbeddedEngine, "wake", lambda engine, _, *rest, **more: wake(engine, [], *rest, **more))
+    folder = project()
+    with pytest.raises(UserError, match=r"max_logprob_gap=0.15 for 3 steps.*Likely causes"):
+        folder.train("worker.rollout.dtype=bf16", "trainer.max_steps=9")
+    assert folder.run("run").steps == [4]
+
+
+def test_a_feature_mismatch_names_the_row(project, monkeypatch):
+    encode = SmolAdapter.encode
+    monkeypatch.setattr(SmolAdapter, "encode", lambda adapter, spans: encode(adapter, spans)[1:])
+    with pytest.raises(UserError, match=r"train.jsonl line 1: the tower gave"):
+        project("smolvlm", rows=MIXED_ROWS).train("data.shuffle=false")
+
+
+def test_out_of_memory_names_the_phase_and_the_keys(project, monkeypatch):
+    monkeypatch.setattr(Learner, "update", lambda *_: torch.empty(2**55))
+    with pytest.raises(UserError, match=r"Out of memory in the update. Try .*micro_batch_size_per_device_for_update"):
+        project().train()

@@ -1,0 +1,98 @@
+"""Real vLLM through the real command. Without a GPU it is the CPU build."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.runs import MIXED_ROWS, ROOT
+
+pytestmark = pytest.mark.vllm
+
+VLLM = ["worker.rollout.name=vllm", "data.max_prompt_length=600", "trainer.max_steps=3"]
+FP32 = ["worker.rollout.dtype=fp32", "worker.actor.fsdp.mp_param_dtype=fp32"]
+BF16 = ["worker.rollout.dtype=bf16", "worker.actor.fsdp.mp_param_dtype=bf16"]
+TP2 = ["trainer.n_gpus_per_node=2", "worker.rollout.tensor_parallel_size=2"]
+if torch.cuda.is_available():
+    VLLM += ["trainer.device=cuda", "worker.rollout.gpu_memory_utilization=0.3"]
+    TP2 = TP2 if torch.cuda.device_count() > 1 else []
+
+# The command, with vLLM's sleep replaced by what it amounts to on a GPU: every weight is lost.
+FORGETFUL = """
+import sys
+from easyr1.cli.main import main
+from easyr1.rollout.vllm_engine import VllmEngine
+
+def sleep(engine):
+    engine.llm.apply_model(lambda model: [each.data.fill_(float("nan")) for each in model.parameters()])
+    engine.version = None
+
+VllmEngine.sleep = sleep
+sys.exit(main(["train", *sys.argv[1:]]))
+"""
+NO_SECOND_SYNC = """
+import sys
+from easyr1.cli.main import main
+from easyr1.rollout.vllm_engine import VllmEngine
+
+wake = VllmEngine.wake
+VllmEngine.sleep = lambda engine: None
+VllmEngine.wake = lambda engine, weights, version, done: version or wake(engine, weights, version, done)
+sys.exit(main(["train", *sys.argv[1:]]))
+"""
+
+
+def assert_agreement(run):
+    assert min(run.series("actor/grad_norm")) > 0
+    assert max(run.series("rollout/logprob_gap_max")) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2_5_vl", ["worker.rollout.temperature=0.7", "data.val_files=val.jsonl", "trainer.val_freq=1"]),
+        ("qwen3_vl", ["worker.actor.ulysses_size=2"] * bool(TP2) + ["worker.actor.model.lora.rank=4"]),
+    ],
+)
+def test_tensor_parallel_under_ray_and_fsdp(project, family, settings):
+    run = project(family, rows=MIXED_ROWS).command(*VLLM, *FP32, *TP2, *settings, "data.rollout_batch_size=8")
+    assert_agreement(run)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_vl_moe", ["worker.actor.model.freeze_vision_tower=true"]),
+        ("qwen2_vl", ["worker.actor.model.lora.rank=4", "algorithm.adv_estimator=remax"]),
+        ("llama", ["worker.rollout.top_k=10", "worker.actor.model.override_config.rms_norm_eps=0.01"]),
+    ],
+)
+def test_an_engine_that_forgets_its_weights_gets_them_all_back(project, family, settings):
+    folder = project(family, **({} if family == "llama" else {"rows": MIXED_ROWS}))
+    assert_agreement(folder.command(*VLLM, *FP32, *settings, program=("-c", FORGETFUL)))
+
+
+def test_a_healthy_bf16_run_is_not_stopped(project):
+    run = project("qwen2_5_vl", rows=MIXED_ROWS).command(*VLLM, *BF16, "worker.rollout.top_p=0.95", "trainer.max_steps=5")
+    assert 0 < np.mean(run.series("rollout/logprob_gap_mean")) < 0.05
+
+
+def test_a_sync_that_is_left_out_stops_the_run(project):
+    process = project().start(*VLLM, *BF16, "worker.actor.optim.lr=1e-7", program=("-c", NO_SECOND_SYNC))
+    assert "a weight sync was missed" in process.communicate()[0]
+    assert process.returncode == 1
+
+
+def test_the_real_smolvlm2(project):
+    folder = project()
+    folder.config = ROOT / "examples" / "video.yaml"
+    digits = ROOT / "examples" / "digits"
+    first_rows = [(digits / name).read_text().splitlines()[0] for name in ("train.jsonl", "video_train.jsonl")]
+    (folder.folder / "two.jsonl").write_text("\n".join(first_rows))
+    run = folder.command(
+        *(*VLLM, *FP32, "trainer.max_steps=2", "data.train_files=two.jsonl", "data.val_files=null"),
+        *(f"data.image_dir={digits}", f"data.format_prompt={ROOT}/examples/format_prompt/digits.jinja"),
+        f"worker.reward.reward_function={ROOT}/reward_functions/digits.py:compute_score",
+        *("data.rollout_batch_size=2", "worker.actor.global_batch_size=2", "trainer.save_model_only=true"),
+    )
+    assert max(run.series("actor/grad_norm")) > 0
+    assert max(run.series("rollout/logprob_gap_max")) < 1e-3
