@@ -1,0 +1,116 @@
+"""The same workload on TRL's GRPOTrainer."""
+
+import itertools
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+import trl
+from benchmark.workloads import LEARNING_RATE, Workload
+from PIL import Image
+
+
+class ExactLengths(transformers.LogitsProcessor):
+    """Ends each row at its length, and no sooner."""
+
+    def __init__(self, lengths: list[int], prompt_length: int, stop_ids: list[int], banned_ids: list[int]) -> None:
+        self.ends, self.stop_id, self.banned_ids = torch.tensor(lengths) + prompt_length - 1, stop_ids[0], stop_ids + banned_ids
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores[:, self.banned_ids] = -torch.inf
+        scores[:, self.stop_id] = torch.where(self.ends == ids.shape[1], 1e4, -torch.inf).to(scores.device)
+        return scores
+
+
+def _row(row: dict) -> dict:
+    # TRL takes no video. A pair of frames makes as many tokens as one image, so it gets every second frame.
+    files = row["videos"][0][::2] if "videos" in row else row.get("images", [])
+    text = row["prompt"].replace("<image>", "").replace("<video>", "")
+    return {"prompt": [{"role": "user", "content": text}], **({"images": [Image.open(each) for each in files]} if files else {})}
+
+
+def _load(workload: Workload, folder: str) -> tuple:
+    sees = workload.name != "text"
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model, processor = auto.from_pretrained(folder, dtype=torch.float32), transformers.AutoProcessor.from_pretrained(folder)
+    if workload.name == "image":
+        processor.image_processor.do_image_splitting = False
+        processor.image_processor.size = {"longest_edge": 512}
+    if workload.frozen_tower:
+        model.model.vision_model.requires_grad_(False)
+        model.model.connector.requires_grad_(False)
+    getattr(processor, "tokenizer", processor).padding_side = "left"
+    return model, processor
+
+
+def run(workload: Workload, model_folder: str, folder: Path, steps: int, device: str, vllm: bool = False) -> list:
+    model, processor = _load(workload, model_folder)
+    records: list[dict] = []
+
+    def now() -> float:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_: object, **__: object) -> None:
+            records.append({"step_s": -now()})
+
+        def on_step_end(self, *_: object, **__: object) -> None:
+            record = records[-1]
+            record["step_s"] += now()
+            record["update_s"] = record["step_s"] - record["generate_s"]
+            if device == "cuda":
+                record["max_memory_allocated_gb"] = torch.cuda.max_memory_allocated() / 2**30
+
+    class Timed(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs: list) -> dict:
+            start = now()
+            batch = super()._generate_and_score_completions(inputs)
+            records[-1]["generate_s"] = now() - start
+            records[-1]["generated_tokens"] = int(batch["completion_mask"].sum())
+            records[-1]["prompt_tokens"] = batch["prompt_mask"].sum(1).float().mean().item()
+            return batch
+
+    def reward(completions: list, **_: object) -> list[float]:
+        return list(itertools.islice(itertools.cycle([0.0, 1.0]), len(completions)))
+
+    generate = model.generate
+    placeholders = [each for name in ("image_token_id", "video_token_id") if (each := getattr(model.config, name, None))]
+
+    def generate_exact_lengths(**inputs: object) -> torch.Tensor:
+        rule = ExactLengths(workload.response_lengths(), inputs["input_ids"].shape[1], list(trainer.eos_token_ids), placeholders)
+        return generate(**inputs, logits_processor=[rule])
+
+    model.generate = generate_exact_lengths
+    rows = [_row(json.loads(line)) for line in (folder / "rows.jsonl").read_text().splitlines()]
+    engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048} if vllm else {}
+    with tempfile.TemporaryDirectory() as output:
+        arguments = trl.GRPOConfig(
+            output,
+            max_steps=steps,
+            learning_rate=LEARNING_RATE,
+            num_generations=workload.n,
+            max_completion_length=workload.lengths[1],
+            per_device_train_batch_size=workload.peer_rows,
+            gradient_accumulation_steps=workload.prompts * workload.n // workload.peer_rows,
+            gradient_checkpointing=workload.checkpointing,
+            bf16=device == "cuda",
+            use_cpu=device == "cpu",
+            beta=0.0,
+            shuffle_dataset=False,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            generation_kwargs=None if vllm else {"use_cache": True},  # SmolVLM2's config turns the cache off
+            **engine,
+        )
+        dataset = datasets.Dataset.from_list(rows)
+        trainer = Timed(model, reward, arguments, train_dataset=dataset, processing_class=processor, callbacks=[Clock()])
+        trainer.train()
+    return records

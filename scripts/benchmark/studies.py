@@ -1,0 +1,91 @@
+"""Measurements of easyr1 alone: what each optimisation gives, and how cost grows."""
+
+import gc
+import statistics
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+from benchmark import ours
+from benchmark.workloads import Workload, prepare
+
+from easyr1.models import head
+from easyr1.rollout import shared_prompt_engine
+from easyr1.training import batch, sampler
+
+
+def _keep_finished_rows(cohort, logits, banned_ids, sample=shared_prompt_engine.Cohort.sample):
+    with mock.patch.object(cohort.cache, "drop", lambda finished: list(range(len(finished)))):
+        sample(cohort, logits, banned_ids)
+
+
+TIED = "worker.reward.reward_function_kwargs.tied_share=0.5"
+# Name: the workload that shows it, overrides for both runs, overrides that switch it off, and a patch that does.
+OPTIMISATIONS = {
+    "packed shared-prompt path": ("video", [], ["worker.actor.padding_free=false"], None),
+    "frozen features reused": ("image", [], ["worker.actor.model.vision_cache_gb=0"], None),
+    "decoding ahead": ("video", [], [], mock.patch.object(sampler.Sampler, "prefetch")),
+    "tied groups skipped (half tie)": ("text", [TIED], [], mock.patch.object(batch, "has_advantage", lambda _: True)),
+    "finished rows dropped": ("text", [], [], mock.patch.object(shared_prompt_engine.Cohort, "sample", _keep_finished_rows)),
+    "chunked head": ("text", [], [], mock.patch.dict(head._CHUNK_ELEMENTS, cpu=2**60, cuda=2**60)),
+    "torch.compile": ("text", [], ["worker.actor.use_torch_compile=false"], None),
+}
+
+
+def _measure(workload: Workload, model: str, folder: Path, steps: int, device: str, overrides=()) -> dict:
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    records = ours.run(workload, model, folder, steps, device, overrides)[1:]  # the first step warms up
+    return {name: statistics.median(record[name] for record in records) for name in records[0]}
+
+
+def ablations(workloads: dict[str, Workload], scratch: Path, steps: int, device: str, offline: bool) -> dict:
+    models = {name: prepare(each, scratch / name, steps, device, offline) for name, each in workloads.items()}
+    baselines, results = {}, {}
+    for title, (name, both, off, patch) in OPTIMISATIONS.items():
+        if name not in workloads or (title == "torch.compile" and device == "cpu"):
+            continue
+        setup = (workloads[name], models[name], scratch / name, steps, device)
+        if (name, *both) not in baselines:
+            baselines[name, *both] = _measure(*setup, both)
+        with patch or nullcontext():
+            results[title] = {"workload": name, "on": baselines[name, *both], "off": _measure(*setup, [*both, *off])}
+        on, without = results[title]["on"]["step_s"], results[title]["off"]["step_s"]
+        print(f"{title:32} {name:6} {on:7.2f} s, and {without:7.2f} s without: {without / on:.2f}x", flush=True)
+    return results
+
+
+def scaling(video: Workload, scratch: Path, device: str) -> dict:
+    """Ten times each size, on a model small enough for the trainer's own costs to show."""
+    small = replace(video, text={}, vision={}, prompts=2, n=4, frames=4, lengths=(16, 16), checkpointing=True)
+    cases = {
+        "base": (small, 3),
+        "rows": (small, 30),
+        "prompts": (replace(small, prompts=20), 3),
+        "n": (replace(small, n=40), 3),
+        "video length": (replace(small, frames=40), 3),
+    }
+    results = {}
+    for name, (workload, steps_of_rows) in cases.items():
+        model = prepare(workload, scratch / name, steps_of_rows, device, offline=True)
+        results[name] = measured = _measure(workload, model, scratch / name, 3, device)
+        measured["update_tflop"] = measured["update_tflops"] * measured["update_s"]
+        time_ratio, work_ratio = (measured[key] / results["base"][key] for key in ("step_s", "update_tflop"))
+        print(f"{name:13} {measured['step_s']:6.2f} s: {time_ratio:5.1f}x the time for {work_ratio:5.1f}x the work", flush=True)
+    return results
+
+
+def matmul_rate(device: str) -> float:
+    """The best of several large products, in TFLOP/s and in the dtype that training uses."""
+    side, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
+    matrix, times = torch.randn(side, side, dtype=dtype, device=device), []
+    for _ in range(8):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * side**3 / min(times) / 1e12
