@@ -77,7 +77,9 @@ def compare(workload, folder: Path, options: argparse.Namespace, device: str) ->
     steps = options.steps + warm_up
     model, _ = in_fresh_process("workloads", "prepare", workload, folder, steps, device, options.offline)
     # With a frozen tower, a second epoch shows the feature cache. It is kept out of the speedup.
-    records, memory = in_fresh_process("ours", "run", workload, model, folder, steps * (1 + workload.frozen_tower), device)
+    records, memory = in_fresh_process(
+        "ours", "run", workload, model, folder, steps * (1 + workload.frozen_tower), device
+    )
     ours = summary(records[warm_up:steps], memory)
     result = {"about": workload.about, "prompts": workload.prompts, "n": workload.n, "easyr1": ours}
     if records[steps:]:
@@ -87,7 +89,7 @@ def compare(workload, folder: Path, options: argparse.Namespace, device: str) ->
         records, memory = in_fresh_process("peer", "run", workload, model, folder, steps, device, options.peer_vllm)
         result["trl"] = peer = summary(records[warm_up:], memory)
         if peer["generated_tokens"] != ours["generated_tokens"]:
-            sys.exit(f"{workload.name}: TRL generated {peer['generated_tokens']} tokens and easyr1 {ours['generated_tokens']}.")
+            sys.exit(f"{workload.name}: TRL made {peer['generated_tokens']} tokens, easyr1 {ours['generated_tokens']}.")
         result["speedup"] = peer["step_s"] / ours["step_s"]
         line += f"; TRL {peer['step_s']:.2f} s, {peer['peak_memory_gb']:.1f} GB; {result['speedup']:.2f}x"
     print(line, flush=True)
@@ -102,7 +104,9 @@ def main() -> int:
     parser.add_argument("--peer", choices=["trl"], help="also run this trainer")
     parser.add_argument("--peer-vllm", action="store_true", help="let TRL generate with colocated vLLM (image only)")
     parser.add_argument("--json", type=Path, help="where to write the results")
-    parser.add_argument("--workloads", nargs="+", choices=["image", "video", "text"], default=["image", "video", "text"])
+    parser.add_argument(
+        "--workloads", nargs="+", choices=["image", "video", "text"], default=["image", "video", "text"]
+    )
     parser.add_argument("--steps", type=int, default=3, help="timed steps per trainer")
     parser.add_argument("--offline", action="store_true", help="random weights of the same sizes, instead of downloads")
     parser.add_argument("--study", choices=["ablations", "scaling"], help="measure this instead")

@@ -8,7 +8,9 @@ from easyr1.training.launch import launch
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="+", metavar="KEY=VALUE", help="config=FILE, and overrides such as data.seed=2")
+    parser.add_argument(
+        "settings", nargs="+", metavar="KEY=VALUE", help="config=FILE, and overrides such as data.seed=2"
+    )
 
 
 def main(argv: list[str]) -> int:

@@ -92,7 +92,9 @@ def reserved(config: Config) -> Iterator[Any]:
     counts = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
     wanted = f"trainer.nnodes={nodes} with trainer.n_gpus_per_node={per_node}"
     if sum(count >= per_node for count in counts) < nodes:
-        raise UserError(f"{wanted} needs more than Ray has: its nodes have {counts} {resource}s. Lower them, or add nodes.")
+        raise UserError(
+            f"{wanted} needs more than Ray has: its nodes have {counts} {resource}s. Lower them, or add nodes."
+        )
     if resource == "GPU" and sum(counts) > config.world_size and nodes > 1:
         warn_once(f"{sum(counts) - config.world_size} of the cluster's {sum(counts)} GPUs stay unused: see {wanted}.")
     group = ray.util.placement_group([{resource: per_node}] * nodes, strategy="STRICT_SPREAD")

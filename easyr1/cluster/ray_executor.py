@@ -155,8 +155,12 @@ def _explain(errors: dict[Call, Exception], silent: Sequence[Call]) -> Exception
             return error
         if not isinstance(error, WorkerLost):
             return type(error)(f"Rank {call.rank}: {error}")
-    died = [f"rank {call.rank} died in {call.method}: {error}" for call, error in errors.items() if type(error) is _Died]
+    died = [
+        f"rank {call.rank} died in {call.method}: {error}" for call, error in errors.items() if type(error) is _Died
+    ]
     stuck = [f"rank {call.rank} does not answer in {call.method}" for call in silent]
-    waited = [f"rank {call.rank} gave up waiting: {error}" for call, error in errors.items() if type(error) is not _Died]
+    waited = [
+        f"rank {call.rank} gave up waiting: {error}" for call, error in errors.items() if type(error) is not _Died
+    ]
     heading = "A worker died:" if died else "A worker is stuck (if it is only slow, raise trainer.collective_timeout):"
     return WorkerLost(listing(heading, died + stuck + waited[:1]))

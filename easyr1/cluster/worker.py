@@ -75,7 +75,9 @@ class Worker:
             require_shared(spec.marker)
         check_shared_memory(config)
         self.format = load_format(config, spec.chat_template)
-        self.decoders = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // (config.trainer.n_gpus_per_node or 1))))
+        self.decoders = ThreadPoolExecutor(
+            min(8, max(1, (os.cpu_count() or 1) // (config.trainer.n_gpus_per_node or 1)))
+        )
         self.decoding: dict[str, Future[Prompt]] = {}
         stop_ids = end_of_sequence_ids(config.worker.actor.model, self.format.tokenizer)
         with phase("loading the models"):

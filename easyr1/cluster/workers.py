@@ -80,7 +80,9 @@ class Workers:
     def generate(self, requests: list[Request]) -> Generator[list[Completion], None, None]:
         """Yields what has finished, often, even if that is nothing. Closing the generator abandons the rest."""
         width, executor = self.ranks_per_engine, self.executor
-        hands = deal([len(each.prompt.ids) + each.n * each.sampling.max_tokens for each in requests], self.size // width)
+        hands = deal(
+            [len(each.prompt.ids) + each.n * each.sampling.max_tokens for each in requests], self.size // width
+        )
         self._each("submit", lambda rank: [[requests[index] for index in hands[rank // width]]])
         missing = {engine: len(hand) for engine, hand in enumerate(hands) if hand}
         running: dict[int, list[Any]] = {}
@@ -88,7 +90,9 @@ class Workers:
             while missing:
                 for engine in missing.keys() - running.keys():
                     running[engine] = [executor.start(engine * width + rank, "advance") for rank in range(width)]
-                engine = list(running)[executor.first_done([call for calls in running.values() for call in calls]) // width]
+                engine = list(running)[
+                    executor.first_done([call for calls in running.values() for call in calls]) // width
+                ]
                 completions = executor.results(running.pop(engine))[0]  # the ranks of an engine all answer alike
                 self._require_current(completions)
                 missing[engine] -= len(completions)
@@ -154,4 +158,6 @@ class Workers:
         return self._each(method, lambda _: arguments)
 
     def _each(self, method: str, arguments_of: Callable[[int], Sequence[Any]]) -> list[Any]:
-        return self.executor.results([self.executor.start(rank, method, *arguments_of(rank)) for rank in range(self.size)])
+        return self.executor.results(
+            [self.executor.start(rank, method, *arguments_of(rank)) for rank in range(self.size)]
+        )

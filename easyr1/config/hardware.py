@@ -7,11 +7,11 @@ import subprocess
 from easyr1.config.checks import no_effect, rank_contradictions
 from easyr1.config.schema import Config, Dtype
 
-_GPU_KEYS = (
-    r"worker\.(actor|ref)\.(offload\..*|fsdp\.enable_cpu_offload)|worker\.rollout\.gpu_memory_utilization"
-)
+_GPU_KEYS = r"worker\.(actor|ref)\.(offload\..*|fsdp\.enable_cpu_offload)|worker\.rollout\.gpu_memory_utilization"
 _RANK_KEYS = r"trainer\.(nnodes|n_gpus_per_node)|worker\.(actor\.ulysses_size|rollout\.tensor_parallel_size)"
-_VLLM_KEYS = r"worker\.rollout\.(tensor_parallel_size|enforce_eager|enable_chunked_prefill|max_model_len|disable_log_stats)"
+_VLLM_KEYS = (
+    r"worker\.rollout\.(tensor_parallel_size|enforce_eager|enable_chunked_prefill|max_model_len|disable_log_stats)"
+)
 _SHARDING_KEYS = r".*\.fsdp\.(fsdp_size|enable_rank0_init)|trainer\.(ray_timeline|max_restarts|collective_timeout)"
 
 

@@ -114,7 +114,7 @@ def _interpolate(values: dict[str, Any], faults: dict[str, str]) -> dict[str, An
     """Resolve `${...}` key by key, so that one unset variable does not hide other mistakes."""
 
     def resolve(node: DictConfig, given: dict[str, Any], prefix: str) -> dict[str, Any]:
-        resolved = {}
+        resolved: dict[str, Any] = {}
         for name, raw in given.items():
             try:
                 value = node[name]

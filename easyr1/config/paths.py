@@ -22,7 +22,9 @@ def locate_files(config: Config, config_folder: Path) -> list[str]:
 
     def require(key: str, path: str) -> str:
         if (found := find(path)) is None:
-            missing.append(f"{key}: {path} does not exist. Relative paths start from {Path.cwd()} or the YAML's folder.")
+            missing.append(
+                f"{key}: {path} does not exist. Relative paths start from {Path.cwd()} or the YAML's folder."
+            )
         return found or path
 
     def table(key: str, spec: str) -> str:

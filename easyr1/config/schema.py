@@ -190,7 +190,9 @@ class RolloutConfig:
     gpu_memory_utilization: float = key(0.6, "The engine's share of each GPU while it generates.", above=0, most=1)
     max_num_batched_tokens: int = key(8192, "Prompt tokens that the engine processes at once.", least=1)
     max_logprob_gap: float | None = key(
-        None, "Stop when the mean engine-learner gap passes this for 3 steps. Default: 0.01 in fp32, else 0.15.", above=0
+        None,
+        "Stop when the mean engine-learner gap passes this for 3 steps. Default: 0.01 in fp32, else 0.15.",
+        above=0,
     )
     tensor_parallel_size: int = key(1, "vLLM: ranks per engine.", least=1)
     enforce_eager: bool = key(False, "vLLM: no CUDA graphs.")

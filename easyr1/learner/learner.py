@@ -119,7 +119,7 @@ class Learner:
             for index, (pack, is_real) in enumerate(packs):
                 self.gradient_sync.before_backward(last=index == len(packs) - 1)
                 result = self.actor(pack, self.head, self._run_reference(pack, None) if with_kl else None)
-                loss, metrics = result.sum() * 0, {}
+                loss, metrics = result.sum() * 0, dict[str, Tensor]()
                 if is_real:
                     loss, metrics = self.objective(pack, TokenScores(*result.unbind(1)), totals)
                 (loss * (loss_scale * self.ranks.size)).backward()  # FSDP averages over ranks, and we need the sum

@@ -26,7 +26,9 @@ def add_adapters(model: Any, lora: LoraConfig, frozen: set[str]) -> None:
     for wanted in lora.target_modules:
         if not (found := [name for name in linear if wanted == "all-linear" or f".{name}".endswith(f".{wanted}")]):
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise UserError(f"worker.actor.model.lora.target_modules: no layer is called {wanted}. There are {choices}.")
+            raise UserError(
+                f"worker.actor.model.lora.target_modules: no layer is called {wanted}. There are {choices}."
+            )
         targets += found
     excluded = re.compile(lora.exclude_modules or "")
     targets = sorted({name for name in targets if f"{name}.weight" not in frozen and not excluded.fullmatch(name)})

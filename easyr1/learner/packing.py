@@ -59,7 +59,8 @@ class FlatPack:
 
 def flatten(pack: Pack, multiple: int = 1) -> FlatPack:
     """The length is padded to a multiple of `multiple`, with a segment that nothing sees."""
-    ids, positions, segments, predictors = [], [], [], []
+    ids, positions, predictors = [], [], []
+    segments: list[Segment] = []
     length = 0
     for trunk in pack.trunks:
         prompt, prompt_index = trunk.prompt, len(segments)

@@ -30,7 +30,9 @@ class Ranks:
     def mesh(self, fsdp_size: int) -> DeviceMesh:
         """FSDP's mesh. Its last dimension shards, and a first one replicates."""
         if not 0 < fsdp_size < self.size:
-            return DeviceMesh.from_group(dist.new_group(timeout=self.timeout), self.device.type, mesh_dim_names=("fsdp",))
+            return DeviceMesh.from_group(
+                dist.new_group(timeout=self.timeout), self.device.type, mesh_dim_names=("fsdp",)
+            )
         grid = torch.arange(self.size).view(-1, fsdp_size)
         groups = [dist.new_subgroups_by_enumeration(each.tolist(), self.timeout)[0] for each in (grid.T, grid)]
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("ddp", "fsdp"))

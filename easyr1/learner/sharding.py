@@ -1,5 +1,7 @@
 """FSDP2, applied from outside: one unit per decoder layer, and a root for everything else."""
 
+from itertools import pairwise
+
 import psutil
 import torch
 import torch.distributed as dist
@@ -41,7 +43,7 @@ def shard(policy: Policy, fsdp: FsdpConfig, unsharded: set[nn.Parameter]) -> Non
         )
     if policy.ranks.device.type == "cuda" and mesh.shape[-1] > 1:
         units = [unit for unit in [policy, *layers] if isinstance(unit, FSDPModule)]
-        for unit, following in zip(units, units[1:], strict=False):
+        for unit, following in pairwise(units):
             unit.set_modules_to_forward_prefetch([following])
 
 
@@ -58,7 +60,10 @@ class GradientSync:
     def __init__(self, policy: Policy, fsdp: FsdpConfig) -> None:
         self.root = policy if isinstance(policy, FSDPModule) else None
         self.keeps_weights = not fsdp.enable_full_shard
-        ranks, gradient_bytes = policy.ranks, sum(4 * each.numel() for each in policy.parameters() if each.requires_grad)
+        ranks, gradient_bytes = (
+            policy.ranks,
+            sum(4 * each.numel() for each in policy.parameters() if each.requires_grad),
+        )
         if ranks.device.type == "cuda":
             memory = torch.cuda.get_device_properties(ranks.device).total_memory
         else:

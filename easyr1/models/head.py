@@ -72,7 +72,12 @@ def score_logits(logits: Tensor, targets: Tensor, distribution: Distribution, re
 
 
 def _logit_gradient(
-    logits: Tensor, targets: Tensor, distribution: Distribution, ref_logits: Tensor | None, upstream: Tensor, entropy: bool
+    logits: Tensor,
+    targets: Tensor,
+    distribution: Distribution,
+    ref_logits: Tensor | None,
+    upstream: Tensor,
+    entropy: bool,
 ) -> Tensor:
     """The gradient of `score_logits`, written out so that it needs few [rows, vocabulary] temporaries."""
     log_probs = distribution.log_probs(logits)

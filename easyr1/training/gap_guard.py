@@ -23,7 +23,7 @@ class GapGuard:
                 f"{self.limit} for {self.strikes} steps (now {self.gap:.3g} on average), so the gradients belong to "
                 "another policy than the samples. Likely causes: weights that did not reach the engine; vLLM and "
                 "transformers versions that treat media differently; worker.rollout.dtype; or an override_config that "
-                "only one of them applies. Try worker.rollout.name=transformers. If the gap is expected, raise the limit."
+                "only one of them applies. Try worker.rollout.name=transformers. Or raise the limit, if it is expected."
             )
 
     def state_dict(self) -> dict[str, Any]:

@@ -42,14 +42,17 @@ def choose_start(config: Config, folder: RunFolder, fingerprints: dict[str, str]
     return Start(checkpoint, state, in_place)
 
 
-def _notice_changes(config: Config, checkpoint: Checkpoint, state: dict[str, Any], fingerprints: dict[str, str]) -> None:
+def _notice_changes(
+    config: Config, checkpoint: Checkpoint, state: dict[str, Any], fingerprints: dict[str, str]
+) -> None:
     changed = [name for name, value in fingerprints.items() if state["fingerprints"].get(name) != value]
     keys = {"model": "worker.actor.model.model_path", "data": "data.train_files"}
     if "model" in changed and config.worker.actor.model.lora.rank:
         raise UserError(f"The adapter in {checkpoint.path} was trained on another model than {keys['model']} names.")
     if changed and not config.trainer.load_checkpoint_path:
+        what = " and ".join(f"{each} ({keys[each]})" for each in changed)
         raise UserError(
-            f"{checkpoint.path} was trained with different {' and '.join(f'{each} ({keys[each]})' for each in changed)}. "
+            f"{checkpoint.path} was trained with different {what}. "
             "For a new run, change trainer.experiment_name or trainer.save_checkpoint_path. To go on from its weights "
             f"all the same, set trainer.load_checkpoint_path={checkpoint.path}."
         )

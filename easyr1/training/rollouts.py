@@ -60,7 +60,9 @@ class Rollouts:
     recent_failures: deque[bool] = dataclasses.field(default_factory=lambda: deque(maxlen=_RECENT_ROWS))
     rows_failed: int = 0
 
-    def run(self, draws: list[Draw], n: int, sampling: Sampling, step: int, watch: Stopwatch, greedy: bool = False) -> list[Group | None]:
+    def run(
+        self, draws: list[Draw], n: int, sampling: Sampling, step: int, watch: Stopwatch, greedy: bool = False
+    ) -> list[Group | None]:
         """One group per draw, or None where the row could not be loaded. With `greedy`, each gets ReMax's baseline."""
         with watch("load"):
             prompts = self.workers.prepare([draw.task for draw in draws])
@@ -79,7 +81,9 @@ class Rollouts:
         sampled = iter(groups)
         return [next(sampled) if isinstance(prompt, Prompt) else None for prompt in prompts]
 
-    def _generate_and_score(self, requests: list[Request], tasks: list[Task], step: int, watch: Stopwatch) -> list[Group]:
+    def _generate_and_score(
+        self, requests: list[Request], tasks: list[Task], step: int, watch: Stopwatch
+    ) -> list[Group]:
         if not requests:
             return []
         # Fixed runs of groups, so that what a batch reward sees does not depend on which finished first.
@@ -112,7 +116,9 @@ class Rollouts:
 
     def _episodes(self, prompt: Prompt, completion: Completion) -> list[Episode]:
         skip = self.config.worker.reward.skip_special_tokens
-        texts = self.tokenizer.batch_decode([each.ids.tolist() for each in completion.samples], skip_special_tokens=skip)
+        texts = self.tokenizer.batch_decode(
+            [each.ids.tolist() for each in completion.samples], skip_special_tokens=skip
+        )
         pairs = zip(completion.samples, texts, strict=True)
         return [Episode([Turn(prompt, *sample, completion.policy_version, text)]) for sample, text in pairs]
 

@@ -105,7 +105,9 @@ class Run:
                 progress = Progress(saver, parts, tracker, self.fingerprints)
                 if start:
                     progress.resume(start)
-                loop = Loop(config, self.total_steps, sampler, grpo, guard, rollouts, self.datasets.validation, progress)
+                loop = Loop(
+                    config, self.total_steps, sampler, grpo, guard, rollouts, self.datasets.validation, progress
+                )
                 if trainer.val_only:
                     loop.validate(progress.step)
                     return self.folder.path

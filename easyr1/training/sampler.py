@@ -22,7 +22,9 @@ _KEEP_RATE_MEMORY = 0.5  # weight of the past in the running keep rate
 
 def training_sampling(config: Config) -> Sampling:
     rollout = config.worker.rollout
-    return Sampling(config.data.max_response_length, rollout.temperature, rollout.top_p, rollout.top_k, rollout.ignore_eos)
+    return Sampling(
+        config.data.max_response_length, rollout.temperature, rollout.top_p, rollout.top_k, rollout.ignore_eos
+    )
 
 
 @lru_cache(maxsize=4)
@@ -83,7 +85,9 @@ class Sampler:
         left = tries * data.rollout_batch_size - verdicts.total() if tries > 0 else math.inf
         if left <= 0:
             raise UserError(self._why_not_full(verdicts))
-        rate = (self.keep_rate * data.rollout_batch_size + verdicts["kept"]) / (data.rollout_batch_size + verdicts.total())
+        rate = (self.keep_rate * data.rollout_batch_size + verdicts["kept"]) / (
+            data.rollout_batch_size + verdicts.total()
+        )
         if not self.config.algorithm.online_filtering:
             rate = 1.0
         most = data.mini_rollout_batch_size or _MOST_BATCHES_PER_ROUND * data.rollout_batch_size

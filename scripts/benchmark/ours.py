@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
-from benchmark.workloads import LEARNING_RATE, Workload
-
 import easyr1
+from benchmark.workloads import LEARNING_RATE, Workload
 from easyr1.rollout import sampling
 from easyr1.training.progress import Progress
 from easyr1.training.saving import Saver

@@ -10,15 +10,20 @@ import datasets
 import torch
 import transformers
 import trl
-from benchmark.workloads import LEARNING_RATE, Workload
 from PIL import Image
+
+from benchmark.workloads import LEARNING_RATE, Workload
 
 
 class ExactLengths(transformers.LogitsProcessor):
     """Ends each row at its length, and no sooner."""
 
     def __init__(self, lengths: list[int], prompt_length: int, stop_ids: list[int], banned_ids: list[int]) -> None:
-        self.ends, self.stop_id, self.banned_ids = torch.tensor(lengths) + prompt_length - 1, stop_ids[0], stop_ids + banned_ids
+        self.ends, self.stop_id, self.banned_ids = (
+            torch.tensor(lengths) + prompt_length - 1,
+            stop_ids[0],
+            stop_ids + banned_ids,
+        )
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         scores[:, self.banned_ids] = -torch.inf
@@ -30,13 +35,19 @@ def _row(row: dict) -> dict:
     # TRL takes no video. A pair of frames makes as many tokens as one image, so it gets every second frame.
     files = row["videos"][0][::2] if "videos" in row else row.get("images", [])
     text = row["prompt"].replace("<image>", "").replace("<video>", "")
-    return {"prompt": [{"role": "user", "content": text}], **({"images": [Image.open(each) for each in files]} if files else {})}
+    return {
+        "prompt": [{"role": "user", "content": text}],
+        **({"images": [Image.open(each) for each in files]} if files else {}),
+    }
 
 
 def _load(workload: Workload, folder: str) -> tuple:
     sees = workload.name != "text"
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    model, processor = auto.from_pretrained(folder, dtype=torch.float32), transformers.AutoProcessor.from_pretrained(folder)
+    model, processor = (
+        auto.from_pretrained(folder, dtype=torch.float32),
+        transformers.AutoProcessor.from_pretrained(folder),
+    )
     if workload.name == "image":
         processor.image_processor.do_image_splitting = False
         processor.image_processor.size = {"longest_edge": 512}
@@ -80,10 +91,14 @@ def run(workload: Workload, model_folder: str, folder: Path, steps: int, device:
         return list(itertools.islice(itertools.cycle([0.0, 1.0]), len(completions)))
 
     generate = model.generate
-    placeholders = [each for name in ("image_token_id", "video_token_id") if (each := getattr(model.config, name, None))]
+    placeholders = [
+        each for name in ("image_token_id", "video_token_id") if (each := getattr(model.config, name, None))
+    ]
 
     def generate_exact_lengths(**inputs: object) -> torch.Tensor:
-        rule = ExactLengths(workload.response_lengths(), inputs["input_ids"].shape[1], list(trainer.eos_token_ids), placeholders)
+        rule = ExactLengths(
+            workload.response_lengths(), inputs["input_ids"].shape[1], list(trainer.eos_token_ids), placeholders
+        )
         return generate(**inputs, logits_processor=[rule])
 
     model.generate = generate_exact_lengths
@@ -111,6 +126,8 @@ def run(workload: Workload, model_folder: str, folder: Path, steps: int, device:
             **engine,
         )
         dataset = datasets.Dataset.from_list(rows)
-        trainer = Timed(model, reward, arguments, train_dataset=dataset, processing_class=processor, callbacks=[Clock()])
+        trainer = Timed(
+            model, reward, arguments, train_dataset=dataset, processing_class=processor, callbacks=[Clock()]
+        )
         trainer.train()
     return records

@@ -9,9 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+
 from benchmark import ours
 from benchmark.workloads import Workload, prepare
-
 from easyr1.models import head
 from easyr1.rollout import shared_prompt_engine
 from easyr1.training import batch, sampler
@@ -29,7 +29,12 @@ OPTIMISATIONS = {
     "frozen features reused": ("image", [], ["worker.actor.model.vision_cache_gb=0"], None),
     "decoding ahead": ("video", [], [], mock.patch.object(sampler.Sampler, "prefetch")),
     "tied groups skipped (half tie)": ("text", [TIED], [], mock.patch.object(batch, "has_advantage", lambda _: True)),
-    "finished rows dropped": ("text", [], [], mock.patch.object(shared_prompt_engine.Cohort, "sample", _keep_finished_rows)),
+    "finished rows dropped": (
+        "text",
+        [],
+        [],
+        mock.patch.object(shared_prompt_engine.Cohort, "sample", _keep_finished_rows),
+    ),
     "chunked head": ("text", [], [], mock.patch.dict(head._CHUNK_ELEMENTS, cpu=2**60, cuda=2**60)),
     "torch.compile": ("text", [], ["worker.actor.use_torch_compile=false"], None),
 }
@@ -76,7 +81,10 @@ def scaling(video: Workload, scratch: Path, device: str) -> dict:
         results[name] = measured = _measure(workload, model, scratch / name, 3, device)
         measured["update_tflop"] = measured["update_tflops"] * measured["update_s"]
         time_ratio, work_ratio = (measured[key] / results["base"][key] for key in ("step_s", "update_tflop"))
-        print(f"{name:13} {measured['step_s']:6.2f} s: {time_ratio:5.1f}x the time for {work_ratio:5.1f}x the work", flush=True)
+        print(
+            f"{name:13} {measured['step_s']:6.2f} s: {time_ratio:5.1f}x the time for {work_ratio:5.1f}x the work",
+            flush=True,
+        )
     return results
 
 

@@ -46,11 +46,12 @@ class Workload:
 
 SMOL_135M = decoder(576, 30, 9, 3, 1536, 49280)
 SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+SIGLIP |= {"image_size": 512, "initializer_range": 0.02}
 QWEN_1_5B = decoder(1536, 28, 12, 2, 8960, 151936)
 
 CPU = {
     "image": Workload(
-        "image", "SmolVLM2-256M, frozen tower", "smolvlm", SMOL_135M, SIGLIP | {"image_size": 512, "initializer_range": 0.02},
+        "image", "SmolVLM2-256M, frozen tower", "smolvlm", SMOL_135M, SIGLIP,
         pretrained="HuggingFaceTB/SmolVLM2-256M-Video-Instruct", frozen_tower=True,
     ),
     "video": Workload(

@@ -153,7 +153,13 @@ def two_nodes():
 def test_a_worker_killed_mid_step_on_another_node_is_named_and_restarted(project, two_nodes):
     folder = project("qwen2_5_vl", rows=MIXED_ROWS)
     loss = faulty_loss(folder, "os.kill(os.getpid(), signal.SIGKILL)", after="run/global_step_1")
-    settings = [loss, "trainer.save_freq=1", "trainer.max_steps=4", "trainer.dump_rollouts=true", "worker.actor.optim.lr=1e-5"]
+    settings = [
+        loss,
+        "trainer.save_freq=1",
+        "trainer.max_steps=4",
+        "trainer.dump_rollouts=true",
+        "worker.actor.optim.lr=1e-5",
+    ]
     run = folder.command(*settings, "trainer.nnodes=2", "trainer.max_restarts=1", env=two_nodes)
     assert "rank 1 died in update" in run.output and "Restarting the workers (1 of 1)" in run.output
     assert [line["step"] for line in run.log] == [1, 2, 3, 4]

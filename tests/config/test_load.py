@@ -46,7 +46,9 @@ def test_defaults_on_a_cpu(load, tmp_path):
     config = load()
     actor, rollout = config.worker.actor, config.worker.rollout
     assert (config.trainer.device, config.world_size, rollout.name) == ("cpu", 1, "transformers")
-    assert {actor.fsdp.mp_param_dtype, actor.fsdp.torch_dtype, config.worker.ref.fsdp.torch_dtype, rollout.dtype} == {"fp32"}
+    assert {actor.fsdp.mp_param_dtype, actor.fsdp.torch_dtype, config.worker.ref.fsdp.torch_dtype, rollout.dtype} == {
+        "fp32"
+    }
     assert (actor.clip_ratio_high, actor.optim.lr, config.algorithm.kl_coef) == (0.3, 1e-6, 1e-3)
     assert (config.trainer.logger, actor.model.trust_remote_code) == (["console", "file"], False)
     assert config.data.train_files == [str(tmp_path / "train.jsonl")] and config.data.val_files == []
@@ -81,7 +83,11 @@ def test_overrides_and_variables(load, monkeypatch):
         *("worker.rollout.dtype=bfloat16", "worker.actor.optim.warmup_style=cosine", "data.format_prompt="),
         *("worker.reward.reward_function_kwargs.weight=0.5", "data.val_files=org/set:part@test"),
     )
-    assert (config.data.rollout_batch_size, config.worker.actor.global_batch_size, config.worker.rollout.n) == (12, 12, 5)
+    assert (config.data.rollout_batch_size, config.worker.actor.global_batch_size, config.worker.rollout.n) == (
+        12,
+        12,
+        5,
+    )
     assert (config.worker.actor.optim.lr, config.worker.actor.optim.lr_scheduler_type) == (2e-5, "cosine")
     assert (config.trainer.experiment_name, config.trainer.logger) == ("007", ["console", "wandb"])
     assert (config.data.max_pixels, config.data.format_prompt, config.worker.rollout.dtype) == (None, None, "bf16")
@@ -93,14 +99,24 @@ def test_all_mistakes_come_together(load):
     message = mistakes(
         load,
         *("data.sede=1", "trainer.lr=1", "worker.rollout.top_p=2", "data.shuffle=maybe", "data.video_fps=fast"),
-        *("data.format_prompt=gone.jinja", "worker.actor.global_batch_size=3", "trainer.max_steps=${oc.env:UNSET_NAME}"),
+        *(
+            "data.format_prompt=gone.jinja",
+            "worker.actor.global_batch_size=3",
+            "trainer.max_steps=${oc.env:UNSET_NAME}",
+        ),
         *("algorithm.adv_estimator=gae", "worker.actor=3", "oops"),
     )
     for part in ("data.sede: unknown key. Did you mean data.seed?", "Did you mean worker.actor.optim.lr?"):
         assert part in message
     for part in ("top_p: must be at most 1", "shuffle: expected true or false", "video_fps: expected a number"):
         assert part in message
-    for part in ("gone.jinja does not exist", "UNSET_NAME", "gae needs a critic", "this is a section", "oops: expected"):
+    for part in (
+        "gone.jinja does not exist",
+        "UNSET_NAME",
+        "gae needs a critic",
+        "this is a section",
+        "oops: expected",
+    ):
         assert part in message
 
 
@@ -111,13 +127,19 @@ def test_a_faulty_value_causes_no_false_second_mistake(load):
 
 def test_a_forks_config_with_blanks_gets_one_message(load):
     blanks = ["data.train_files=''", "worker.actor.model.model_path=''", "trainer.save_checkpoint_path=''"]
-    others = ["worker.reward.reward_function=gone.py:f", "trainer.n_gpus_per_node=2", "worker.rollout.tensor_parallel_size=4"]
+    others = [
+        "worker.reward.reward_function=gone.py:f",
+        "trainer.n_gpus_per_node=2",
+        "worker.rollout.tensor_parallel_size=4",
+    ]
     message = mistakes(load, *blanks, *others)
     assert "has 4 mistakes" in message and "4 does not divide the 2 GPUs" in message
 
 
 def test_keys_without_effect_are_noted(load, caplog):
-    load("algorithm.disable_kl=true", "algorithm.use_kl_loss=true", "worker.critic.optim.lr=1", "algorithm.filter_low=0")
+    load(
+        "algorithm.disable_kl=true", "algorithm.use_kl_loss=true", "worker.critic.optim.lr=1", "algorithm.filter_low=0"
+    )
     for note in ("KL is off: algorithm.use_kl_loss", "no critic: worker.critic.optim.lr", "off: algorithm.filter_low"):
         assert note in caplog.text
 
@@ -136,7 +158,9 @@ def test_broken_yaml(load, text, expected):
 
 
 def test_mistakes_are_reported_before_torch_loads():
-    program = "import sys; from easyr1.cli.main import main; print(main(['train', 'data.sede=1']), 'torch' in sys.modules)"
+    program = (
+        "import sys; from easyr1.cli.main import main; print(main(['train', 'data.sede=1']), 'torch' in sys.modules)"
+    )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
     assert result.stdout == "1 False\n"
     assert "data.seed" in result.stderr and "Traceback" not in result.stderr

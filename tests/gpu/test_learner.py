@@ -45,7 +45,9 @@ def test_the_fast_path_equals_transformers(tiny_model, family):
     torch.testing.assert_close(exact[0], expected[0], atol=1e-4, rtol=0)
     assert_same_gradients(exact[1], expected[1])
     # In bf16 the varlen kernels run. They may be no further from the truth than twice transformers' own bf16.
-    fast, plain = (errors(on_gpu(folder, *BF16, f"worker.actor.padding_free={each}"), expected) for each in (True, False))
+    fast, plain = (
+        errors(on_gpu(folder, *BF16, f"worker.actor.padding_free={each}"), expected) for each in (True, False)
+    )
     assert fast[0] < 2 * plain[0] and fast[1] < 2 * plain[1]
 
 

@@ -10,13 +10,26 @@ import torch
 from tests.support.runs import MIXED_ROWS
 
 pytestmark = pytest.mark.gpu
-ON_GPU = ["trainer.device=cuda", "trainer.n_gpus_per_node=1", "algorithm.disable_kl=false", "algorithm.use_kl_loss=true"]
+ON_GPU = [
+    "trainer.device=cuda",
+    "trainer.n_gpus_per_node=1",
+    "algorithm.disable_kl=false",
+    "algorithm.use_kl_loss=true",
+]
 EAGER = "worker.actor.use_torch_compile=false"
-OFFLOAD = [f"worker.{key}=true" for key in ("actor.offload.offload_params", "actor.offload.offload_optimizer", "ref.offload.offload_params")]
+OFFLOAD = [
+    f"worker.{key}=true"
+    for key in ("actor.offload.offload_params", "actor.offload.offload_optimizer", "ref.offload.offload_params")
+]
 SETTINGS = {
     "defaults": [],
     "offload between phases": [EAGER, *OFFLOAD, "worker.actor.model.freeze_vision_tower=true"],
-    "cpu offload": [EAGER, "worker.actor.fsdp.enable_cpu_offload=true", "worker.ref.fsdp.enable_cpu_offload=true", "worker.actor.max_tokens_per_pack=200"],
+    "cpu offload": [
+        EAGER,
+        "worker.actor.fsdp.enable_cpu_offload=true",
+        "worker.ref.fsdp.enable_cpu_offload=true",
+        "worker.actor.max_tokens_per_pack=200",
+    ],
     "lora": [EAGER, "worker.actor.model.lora.rank=8", "algorithm.kl_penalty=full"],
     "pure bf16": [EAGER, *OFFLOAD, "worker.actor.fsdp.torch_dtype=bf16", "worker.actor.optim.strategy=adamw_bf16"],
     "fp16": [EAGER, "worker.actor.fsdp.mp_param_dtype=fp16", "worker.rollout.dtype=fp16"],

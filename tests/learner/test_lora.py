@@ -3,7 +3,14 @@ import torch
 
 from easyr1.messages import UserError
 from tests.support import oracle
-from tests.support.prompts import assert_same_gradients, gradients_of, learner_for, log_probs_of, mixed_trunks, totals_of
+from tests.support.prompts import (
+    assert_same_gradients,
+    gradients_of,
+    learner_for,
+    log_probs_of,
+    mixed_trunks,
+    totals_of,
+)
 
 LORA = ["worker.actor.model.lora.rank=4", "worker.actor.model.lora.alpha=12"]
 

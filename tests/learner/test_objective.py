@@ -6,7 +6,14 @@ import torch
 
 from easyr1.config.schema import LOSSES
 from tests.support import oracle
-from tests.support.prompts import assert_same_gradients, gradients_of, learner_for, log_probs_of, mixed_trunks, totals_of
+from tests.support.prompts import (
+    assert_same_gradients,
+    gradients_of,
+    learner_for,
+    log_probs_of,
+    mixed_trunks,
+    totals_of,
+)
 
 SPLITS = [
     ["worker.actor.dynamic_batching=false", "worker.actor.micro_batch_size_per_device_for_update=1"],
@@ -55,7 +62,11 @@ def test_clip_kl_entropy_and_importance_weights_together(tiny_model, form, packe
         folder,
         *("algorithm.disable_kl=false", "algorithm.use_kl_loss=true", f"algorithm.kl_penalty={form}"),
         *("algorithm.kl_coef=0.3", "algorithm.entropy_coef=0.2", "algorithm.importance_correction=true"),
-        *("worker.actor.loss_avg_mode=seq", "worker.actor.max_tokens_per_pack=90", f"worker.actor.padding_free={packed}"),
+        *(
+            "worker.actor.loss_avg_mode=seq",
+            "worker.actor.max_tokens_per_pack=90",
+            f"worker.actor.padding_free={packed}",
+        ),
     )
     (model, processor), (reference, _) = oracle.load(folder), oracle.load(folder)
     for each in (learner.reference.model, reference):

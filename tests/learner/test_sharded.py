@@ -80,7 +80,9 @@ def run_rank(rank, models, folder):
 def sharded(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     models = {family: tiny_model(family) for family, *_ in CASES.values() if family != "nine_heads"}
-    models["nine_heads"] = build("llama", folder / "nine", {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3})
+    models["nine_heads"] = build(
+        "llama", folder / "nine", {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3}
+    )
     mp.spawn(run_rank, (models, folder), nprocs=RANKS)
     return models, folder
 

@@ -16,7 +16,9 @@ def stand_in_kernel(bottom_right):
 
     def attend(query, key, value, bounds, scale, causal):
         outputs = []
-        for (a, b), (c, d) in zip(*map(itertools.pairwise, (bounds.queries.tolist(), bounds.keys.tolist())), strict=True):
+        for (a, b), (c, d) in zip(
+            *map(itertools.pairwise, (bounds.queries.tolist(), bounds.keys.tolist())), strict=True
+        ):
             assert b - a <= bounds.longest_query and d - c <= bounds.longest_key
             mask = causal_lower_right(b - a, d - c) if bottom_right else torch.ones(b - a, d - c).tril().bool()
             parts = (each.transpose(0, 1)[None] for each in (query[a:b], key[c:d], value[c:d]))

@@ -52,7 +52,9 @@ def test_max_pixels_bounds_smolvlm_tiles(tiny_model):
 def test_a_placeholder_in_the_users_text_is_refused(tiny_model):
     prompt_format = load_format(config_for(tiny_model("qwen2_5_vl")))
     with pytest.raises(PromptError, match="placeholders"):
-        prompt_format.build(prompt_format.render([{"role": "user", "content": [{"type": "text", "text": "<|image_pad|>"}]}]), [])
+        prompt_format.build(
+            prompt_format.render([{"role": "user", "content": [{"type": "text", "text": "<|image_pad|>"}]}]), []
+        )
 
 
 def test_a_text_model_refuses_media(tiny_model):

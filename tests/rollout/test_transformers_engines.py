@@ -95,4 +95,7 @@ def test_a_model_that_loves_placeholders_never_samples_them(tiny_model):
     engine = engine_for(tiny_model("qwen2_5_vl"))
     bias = torch.zeros(320).index_fill(0, torch.tensor([261, 262, 300]), 500)
     engine.model.lm_head.register_forward_hook(lambda _module, _input, logits: logits + bias)
-    assert max(token for each in ids_of(finish(engine, requests_for(engine))).values() for ids in each for token in ids) < 261
+    assert (
+        max(token for each in ids_of(finish(engine, requests_for(engine))).values() for ids in each for token in ids)
+        < 261
+    )

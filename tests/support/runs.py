@@ -170,7 +170,9 @@ class RunFiles:
         """With `trainer.dump_rollouts`."""
         from easyr1.tracking.rollouts import read_rollouts
 
-        return [(g.step, g.split, g.task_id, [each["response"] for each in g.inputs]) for g in read_rollouts(self.folder)]
+        return [
+            (g.step, g.split, g.task_id, [each["response"] for each in g.inputs]) for g in read_rollouts(self.folder)
+        ]
 
     def tensors(self, step=None):
         actor = self.folder / f"global_step_{step or self.steps[-1]}" / "actor"

@@ -132,7 +132,9 @@ def test_validation_sets_are_reported_apart_and_val_only_never_trains(project):
     options = ["trainer.val_only=true", "trainer.val_before_train=false", "data.val_batch_size=3", DUMP]
     run = folder.train(sets, *options, "worker.rollout.val_override_config={n: 2, temperature: 0}")
     [line] = run.log
-    assert line["val/reward_score"] == pytest.approx((5 * line["val/few/reward_score"] + 8 * line["val/all/reward_score"]) / 13)
+    assert line["val/reward_score"] == pytest.approx(
+        (5 * line["val/few/reward_score"] + 8 * line["val/all/reward_score"]) / 13
+    )
     assert run.steps == []
     assert len({task for _, _, task, _ in run.responses}) == len(run.responses) == 13
     assert all(first == second for *_, (first, second) in run.responses)

@@ -95,7 +95,9 @@ def test_ctrl_c_prints_a_command_that_resumes_and_the_folder_is_locked_meanwhile
 def test_raising_max_steps_extends_a_finished_run(project, setting):
     folder = project()
     folder.train(setting)
-    assert_identical(folder.train(setting, "trainer.max_steps=4"), folder.train(setting, "trainer.max_steps=4", name="whole"))
+    assert_identical(
+        folder.train(setting, "trainer.max_steps=4"), folder.train(setting, "trainer.max_steps=4", name="whole")
+    )
 
 
 def test_a_finished_run_is_left_as_it_is(project, caplog):
@@ -125,7 +127,9 @@ def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(unbroke
 def test_going_back_keeps_the_later_checkpoints(unbroken):
     folder, expected = unbroken
     copy = shutil.copytree(expected.folder, folder.folder / "back")
-    assert_identical(folder.train(*STATEFUL, f"trainer.load_checkpoint_path={copy}/global_step_2", name="back"), expected)
+    assert_identical(
+        folder.train(*STATEFUL, f"trainer.load_checkpoint_path={copy}/global_step_2", name="back"), expected
+    )
     assert (copy / "global_step_3.replaced_1").is_dir()
 
 
@@ -203,7 +207,9 @@ def test_val_only_evaluates_a_checkpoint(unbroken):
 
 def test_continuing_from_an_easyr1_checkpoint(project, caplog):
     folder = project()
-    weights = {k.removeprefix("model."): v for k, v in folder.train(name="ours").tensors().items() if k.startswith("model.")}
+    weights = {
+        k.removeprefix("model."): v for k, v in folder.train(name="ours").tensors().items() if k.startswith("model.")
+    }
     actor = folder.folder / "run" / "global_step_7" / "actor"
     actor.mkdir(parents=True)
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"]

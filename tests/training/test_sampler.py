@@ -114,5 +114,7 @@ def test_validation_holds_one_batch_of_media_at_a_time(project, monkeypatch):
     monkeypatch.setattr(Rollouts, "run", counting)
     gc.collect()
     before = media_in_memory()
-    project("qwen2_vl", rows=[["video"]] * 12).train("data.val_files=train.jsonl", "trainer.val_only=true", "data.val_batch_size=2")
+    project("qwen2_vl", rows=[["video"]] * 12).train(
+        "data.val_files=train.jsonl", "trainer.val_only=true", "data.val_batch_size=2"
+    )
     assert len(held) == 6 and max(held) - before <= 4

@@ -72,7 +72,9 @@ def test_an_engine_that_forgets_its_weights_gets_them_all_back(project, family, 
 
 
 def test_a_healthy_bf16_run_is_not_stopped(project):
-    run = project("qwen2_5_vl", rows=MIXED_ROWS).command(*VLLM, *BF16, "worker.rollout.top_p=0.95", "trainer.max_steps=5")
+    run = project("qwen2_5_vl", rows=MIXED_ROWS).command(
+        *VLLM, *BF16, "worker.rollout.top_p=0.95", "trainer.max_steps=5"
+    )
     assert 0 < np.mean(run.series("rollout/logprob_gap_mean")) < 0.05
 
 
