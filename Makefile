@@ -55,4 +55,4 @@ $(UV):
 # Pin again, after a change to pyproject.toml.
 lock: | $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --group test --group lint \
-		$(addprefix --extra ,rewards tensorboard mlflow swanlab) pyproject.toml --output-file requirements/dev.txt
+		$(addprefix --extra ,rewards tensorboard mlflow swanlab frozenlake textworld alfworld miniwob) pyproject.toml --output-file requirements/dev.txt
