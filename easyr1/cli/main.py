@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import sys
 
 from easyr1 import __version__
@@ -28,6 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
     speak_on_console()
     quiet_libraries()
+    logging.root.addHandler(logging.NullHandler())  # or a library's first root message makes ours print twice
     try:
         return importlib.import_module(f"easyr1.cli.{command}").main(argv[1:])
     except UserError as error:

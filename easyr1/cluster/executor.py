@@ -58,5 +58,5 @@ class InProcess:
 
     def close(self) -> None:
         self.worker.close()
-        if self._store is not None:
+        if self._store is not None and dist.is_initialized():
             dist.destroy_process_group()

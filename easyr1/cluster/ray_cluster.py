@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import site
 import tempfile
@@ -69,6 +70,8 @@ def _start(config: Config, scratch: Path) -> None:
     home = str(Path.home())
     os.environ["HOME"] = str(scratch)
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # or Ray would write one into the home that the workers lack
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     try:
         ray.init(
             address="local",

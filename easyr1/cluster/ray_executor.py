@@ -23,6 +23,7 @@ from easyr1.cluster.worker import Worker, WorkerSpec
 from easyr1.messages import RowFault, UserError, listing, log, warn_once
 
 _GRACE_SECONDS = 5  # after one rank fails, for the others to report too
+_START_SECONDS = 300
 _LOST_PEER = ("timed out", "timeout", "connection closed", "connection reset", "broken pipe", "nccl")
 
 
@@ -97,7 +98,9 @@ class RayExecutor:
                 node = PlacementGroupSchedulingStrategy(group, rank // (config.trainer.n_gpus_per_node or 1))
                 self.actors.append(ray.remote(_Host).options(scheduling_strategy=node, **share).remote())
                 stack.callback(ray.kill, self.actors[-1])
-            [meeting] = self.results([self._start(0, "open_meeting")])
+            opening = [self._start(0, "open_meeting")]
+            self.first_done(opening, at_least=_START_SECONDS)  # Ray retries a worker that cannot start for ever
+            [meeting] = self.results(opening)
             self.results([self._start(rank, "build", spec, rank, meeting) for rank in range(config.world_size)])
             self._cleanup = stack.pop_all()
 
@@ -122,9 +125,9 @@ class RayExecutor:
             raise _explain({call: reply.error for call, reply in replies.items() if reply.error}, [*pending.values()])
         return [replies[call].value for call in calls]
 
-    def first_done(self, calls: Sequence[Call]) -> int:
+    def first_done(self, calls: Sequence[Call], at_least: float = 0) -> int:
         references = [call.reference for call in calls]
-        if done := ray.wait(references, timeout=self.timeout)[0]:
+        if done := ray.wait(references, timeout=max(self.timeout, at_least))[0]:
             return references.index(done[0])
         self.broken = True
         raise _explain({}, calls)

@@ -158,3 +158,4 @@ class Worker:
 
     def close(self) -> None:
         self.decoders.shutdown(wait=False, cancel_futures=True)
+        self.engine.close()

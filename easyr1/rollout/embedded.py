@@ -54,3 +54,6 @@ class EmbeddedEngine:
                 targets[name].copy_(tensor)
         self.version = version
         after_sync()
+
+    def close(self) -> None:
+        self.abort()

@@ -61,3 +61,5 @@ class Engine(Protocol):
 
     def wake(self, weights: Weights, version: int, after_sync: Callable[[], None]) -> None:
         """Take new weights. `after_sync` frees the learner's memory before the engine claims room for its cache."""
+
+    def close(self) -> None: ...

@@ -1,6 +1,8 @@
 """vLLM in the worker's own process, on the actor's device."""
 
+import logging
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +14,7 @@ from easyr1.config.schema import Config
 from easyr1.messages import RowFault
 from easyr1.models.head import BANNED_LOGIT
 from easyr1.models.prompt_format import PromptFormat
+from easyr1.models.registry import ADAPTERS
 from easyr1.models.source import DTYPES, local_folder
 from easyr1.rollout.engine import Completion, Request, Sample, Weights
 
@@ -27,7 +30,10 @@ def engine_arguments(config: Config, prompt_format: PromptFormat) -> dict[str, A
         "tokenizer": str(local_folder(model.tokenizer_path or model.model_path, weights=False)),
         "trust_remote_code": model.trust_remote_code,
         "hf_overrides": model.override_config,
-        "load_format": "dummy",  # the first sync brings the real weights
+        # The first sync brings the weights. But dummy loading also scrambles buffers that no sync restores, so it is
+        # only for the families that are tested with it.
+        "load_format": "dummy" if prompt_format.model_config.model_type in ADAPTERS else "auto",
+        "use_tqdm_on_load": False,
         "generation_config": "vllm",  # a model's own sampling defaults must not apply
         "dtype": DTYPES[rollout.dtype or "fp32"],
         "seed": rollout.seed,
@@ -46,8 +52,9 @@ def engine_arguments(config: Config, prompt_format: PromptFormat) -> dict[str, A
         arguments["gpu_memory_utilization"] = rollout.gpu_memory_utilization
     if rollout.enable_chunked_prefill:  # vLLM warns that forcing it off can give wrong output
         arguments["enable_chunked_prefill"] = True
-    if prompt_format.placeholders and not on_gpu:
-        arguments["skip_mm_profiling"] = True
+    if prompt_format.placeholders:
+        # On the device, the means and deviations would be such buffers, and a video would get the images' ones.
+        arguments |= {"mm_device_do_normalize": False, "skip_mm_profiling": not on_gpu}
     return arguments
 
 
@@ -60,6 +67,11 @@ class VllmEngine:
         for name, value in (_ENVIRONMENT | quiet | ({} if self.on_gpu else _CPU_ENVIRONMENT)).items():
             os.environ.setdefault(name, value)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        warnings.filterwarnings("ignore", category=FutureWarning, module="vllm")
+        warnings.filterwarnings("ignore", message="The given NumPy array is not writable")
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+        if not self.on_gpu:  # even in eager mode its sampler would compile, for half a minute
+            torch.compiler.set_stance("force_eager")
         import vllm
 
         self.llm = vllm.LLM(**engine_arguments(config, prompt_format))
@@ -124,6 +136,8 @@ class VllmEngine:
         # One call and one generator: vLLM rebuilds a fused layer that arrives in part from empty memory.
         stream = ((name, self.format.vllm_weight(name, weight)) for name, weight in weights)
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
+        if not self.on_gpu:
+            self.llm.apply_model(_repack)
         after_sync()
         if self.asleep:
             torch.cuda.empty_cache()
@@ -134,6 +148,22 @@ class VllmEngine:
         self.core.reset_mm_cache()
         self.core.reset_encoder_cache()
         self.version = version
+
+    def close(self) -> None:
+        """It takes the process group with it."""
+        self.core.engine_core.shutdown()
+
+
+def _repack(model: torch.nn.Module) -> None:
+    """The CPU build multiplies by packed weights. A reload packs neither a tied head nor the experts again."""
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    for layer in model.modules():
+        if isinstance(layer, VocabParallelEmbedding):
+            layer.quant_method.process_weights_after_loading(layer)
+        elif isinstance(layer, RoutedExperts):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _require_same_ids(engine_ids: list[int], request: Request) -> None:

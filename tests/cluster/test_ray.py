@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -129,6 +130,7 @@ def two_nodes():
     home = Path(tempfile.mkdtemp(prefix="ray"))  # short, for Ray's socket paths
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it Ray asks the clouds' metadata addresses
     env = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     common = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1", "--node-ip-address=127.0.0.1"]
     common += ["--object-store-memory=200000000", "--min-worker-port=0", "--max-worker-port=0"]
     head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]

@@ -12,7 +12,7 @@ QWEN_TOKENS += ["<|image_pad|>", "<|video_pad|>"]
 SMOL_TOKENS = [*QWEN_TOKENS[:3], "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 SMOL_TOKENS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 VOCABULARY = 320  # past the tokenizers' ends, as in real models
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
 NORMALISATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
