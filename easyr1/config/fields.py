@@ -5,15 +5,17 @@ import difflib
 import math
 import types
 import typing
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from easyr1.config.schema import Config
+from easyr1.config.schema import ESTIMATORS, LOSSES, Config
 
 _SPELLINGS = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 _COMMA_SEPARATED = ("logger", "target_modules")
+_BUILT_IN = {"adv_estimator": ESTIMATORS, "loss_type": LOSSES}  # any other value is a path, and stays as typed
 _FAULTY = object()
 
 
@@ -65,6 +67,8 @@ def _checked(field: dataclasses.Field[Any], given: Any, default: Any) -> Any:
         return default  # a blank to be filled in; required keys are checked later
     if field.name in _COMMA_SEPARATED and isinstance(given, str):
         given = [part.strip() for part in given.split(",")]
+    if _as_name(given) in _BUILT_IN.get(field.name, ()):
+        given = _as_name(given)
     value = _convert(field.type, given)
     if value is _FAULTY:
         raise ValueError(f"expected {describe(field.type)}, but got {given!r}.")
@@ -84,7 +88,7 @@ def _convert(kind: Any, value: Any) -> Any:
     if origin in (typing.Union, types.UnionType):
         return next((each for option in arguments if (each := _convert(option, value)) is not _FAULTY), _FAULTY)
     if origin is Literal:
-        spelled = str(value).strip().lower().removeprefix("torch.")
+        spelled = _as_name(value).removeprefix("torch.")
         spelled = _SPELLINGS.get(spelled, spelled)
         return spelled if spelled in arguments else _FAULTY
     if origin is list:
@@ -100,10 +104,14 @@ def _convert(kind: Any, value: Any) -> Any:
     if kind is type(None) or value is None or isinstance(value, list | Mapping):
         return None if kind is type(None) and value in (None, "None", "null") else _FAULTY
     if kind is bool:
-        return _TRUTH.get(str(value).strip().lower(), _FAULTY)
+        return _TRUTH.get(_as_name(value), _FAULTY)
     if isinstance(value, bool):
         return _FAULTY
     return str(value) if kind is str else _number(kind, value)
+
+
+def _as_name(value: Any) -> str:
+    return unicodedata.normalize("NFKC", str(value)).strip().lower()
 
 
 def _number(kind: type, value: Any) -> Any:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,13 @@ from easyr1.config.hardware import fit_to_machine
 from easyr1.config.paths import locate_files
 from easyr1.config.schema import Config
 from easyr1.messages import UserError, listing, warn_once
+
+_YAML_SLIPS = {
+    r" *```": "it is a Markdown fence. Remove it, and the closing one",
+    r" *\t": "it is indented with a tab. Indent with spaces only",
+    r" *(\w+:)?[^\S \t\r]": "it has a no-break or wide space, as text from a web page may. Type a plain space there",
+    r" *\w+(:\S|\uff1a| *=)": "a key needs a plain colon and a space after it",
+}
 
 
 def load_config(arguments: Sequence[str], check_hardware: bool = True) -> Config:
@@ -34,10 +42,7 @@ def build_config(
         values, folder, name = copy.deepcopy(dict(source)), Path.cwd(), "The configuration"
     else:
         values, folder, name = _read_yaml(Path(source).expanduser()), Path(source).expanduser().parent, str(source)
-    config = Config()
-    faults = _apply_overrides(values, overrides)
-    values = _interpolate(values, faults)
-    faults |= fill(config, values)
+    config, faults = parse_values(values, overrides)
     if style := config.worker.actor.optim.warmup_style:
         config.worker.actor.optim.lr_scheduler_type = style
 
@@ -52,6 +57,14 @@ def build_config(
     for note in notes:
         warn_once(note)
     return config
+
+
+def parse_values(values: dict[str, Any], overrides: Sequence[str] = ()) -> tuple[Config, dict[str, str]]:
+    """The config, and a message for each key that is unknown or ill-typed. Nothing else is checked or resolved."""
+    config = Config()
+    faults = _apply_overrides(values, overrides)
+    values = _interpolate(values, faults)
+    return config, faults | fill(config, values)
 
 
 def _names(message: str, key: str) -> bool:
@@ -70,13 +83,24 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         line = data[: error.start].count(b"\n") + 1
         raise UserError(f"{path} line {line} is not UTF-8. Save the file as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
-        place = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{place} is not valid YAML: {error.problem}. Indent with spaces only.") from error
+        raise UserError(f"{path}{_yaml_fault(text, error)}") from error
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise UserError(f"{path} is not a valid config: {str(error).splitlines()[0]}") from error
     if not isinstance(values, dict):
-        raise UserError(f"{path} must hold the sections data, algorithm, worker and trainer, but it is a list.")
+        raise UserError(f"{path} must hold sections such as data, worker and trainer, but it is a list.")
     return {str(name): value for name, value in values.items()}
+
+
+def _yaml_fault(text: str, error: yaml.MarkedYAMLError) -> str:
+    """The parser may notice a line after the cause, and never names a character that cannot be seen."""
+    if not error.problem_mark:
+        return f" is not valid YAML: {error.problem}."
+    lines, last = text.split("\n"), error.problem_mark.line
+    for number in range(max(0, last - 1), min(last + 1, len(lines))):
+        for pattern, cause in _YAML_SLIPS.items():
+            if re.match(pattern, lines[number]):
+                return f" line {number + 1} is not valid YAML: {cause}."
+    return f" line {last + 1} is not valid YAML: {error.problem}. Check its indentation, colon and quotes."
 
 
 def _apply_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, str]:
