@@ -1,0 +1,111 @@
+"""The sections of the check, in order. A fault in one hides only those that depend on it."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from easyr1.algorithms.advantages import make_estimator
+from easyr1.config.schema import LOSSES, Config
+from easyr1.data.dataset import load_datasets
+from easyr1.messages import UserError
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.models.registry import load_format
+from easyr1.plugins import Plugin
+from easyr1.preflight import reward_trial, rows, settings
+from easyr1.preflight.activations import Longest
+from easyr1.preflight.cards import Card
+from easyr1.preflight.fit import describe_fit
+from easyr1.preflight.model_size import size_up
+from easyr1.rewards.pool import RewardPool
+from easyr1.training.run import note_plain_path
+
+# It yields its lines, and raises a `UserError` for what would stop the run.
+Section = Callable[[], Iterator[str]]
+
+_NO_ROWS = "Left out, since the data have a problem."
+_ANSWERS_DRAWN = 30
+
+
+class Check:
+    def __init__(
+        self, config: Config, rewards: RewardPool, card: Card, every_key: bool, responses: Sequence[str]
+    ) -> None:
+        self.config, self.rewards, self.card = config, rewards, card
+        self.every_key, self.responses = every_key, responses
+        self.format: PromptFormat = load_format(config)
+        note_plain_path(config, self.format.model_config)
+        self.survey: rows.Survey | None = None  # of the training set, or with `val_only` the first validation set
+
+    def sections(self) -> dict[str, Section]:
+        return {
+            "Config": self.resolved_config,
+            "Data": self.data,
+            "Batches": self.batches,
+            "Prompt": self.prompt,
+            "Reward": self.reward,
+            "Algorithm": self.algorithm,
+            "Memory": self.memory,
+        }
+
+    def resolved_config(self) -> Iterator[str]:
+        return settings.describe_config(self.config, self.every_key)
+
+    def data(self) -> Iterator[str]:
+        datasets = load_datasets(self.config, self.format)
+        sets = {} if self.config.trainer.val_only else {"Training set": datasets.train}
+        sets |= {f"Validation set {name}": tasks for name, tasks in datasets.validation.items()}
+        for name, tasks in sets.items():
+            survey = rows.Survey.of(tasks, self.format)
+            self.survey = self.survey or survey
+            yield from rows.describe_set(name, survey, self.config.data)
+
+    def batches(self) -> Iterator[str]:
+        if self.config.trainer.val_only:
+            yield "With trainer.val_only there are no steps."
+            return
+        yield from settings.describe_step(self.config)
+        yield from settings.describe_passes(self.config)
+        if self.survey:
+            yield from settings.describe_length(self.config, len(self.survey.tasks))
+
+    def prompt(self) -> Iterator[str]:
+        yield from rows.describe_prompt(self.survey.tasks[0], self.format) if self.survey else [_NO_ROWS]
+
+    def reward(self) -> Iterator[str]:
+        self.rewards.wait_ready()
+        if not self.survey:
+            yield _NO_ROWS
+            return
+        tasks = rows.spread_over(self.survey.tasks, _ANSWERS_DRAWN)
+        score = reward_trial.scorer(self.rewards, self.format.tokenize)
+        yield from reward_trial.describe_reward(tasks, score, self.config.algorithm)
+        if self.responses:
+            yield from reward_trial.describe_responses(tasks[0], self.responses, score)
+
+    def algorithm(self) -> Iterator[str]:
+        """A user's estimator and loss are imported, but not called."""
+        algorithm, loss = self.config.algorithm, self.config.worker.actor.loss_type
+        make_estimator(algorithm)
+        if loss not in LOSSES:
+            Plugin.read(loss, "worker.actor.loss_type").load()
+        place = "loss" if algorithm.use_kl_loss else "reward"
+        kl = f"{algorithm.kl_coef:g} x {algorithm.kl_penalty} in the {place}" if self.config.uses_kl else "none"
+        yield f"Advantages: {algorithm.adv_estimator}. Loss: {loss}. KL: {kl}."
+
+    def memory(self) -> Iterator[str]:
+        data = self.config.data
+        at_the_limit = Longest(data.max_prompt_length, data.max_prompt_length * bool(self.format.placeholders))
+        longest = self.survey.longest(data) if self.survey else at_the_limit
+        return describe_fit(self.config, size_up(self.config, self.format), longest, self.card)
+
+
+def run_sections(sections: dict[str, Section], show: Callable[[str], None]) -> list[str]:
+    """Returns the titles of those that found a problem."""
+    faulty = []
+    for title, section in sections.items():
+        show(f"\n{title}")
+        try:
+            for line in section():
+                show(f"  {line}")
+        except UserError as error:
+            faulty.append(title)
+            show(f"  Problem: {error}".replace("\n", "\n  "))
+    return faulty

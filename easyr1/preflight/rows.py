@@ -1,0 +1,86 @@
+"""What the data hold, and one prompt as the model sees it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from easyr1.config.schema import DataConfig
+from easyr1.data.dataset import TaskSet
+from easyr1.data.lengths import prompt_length
+from easyr1.data.prompts import RowError, build_prompt
+from easyr1.messages import UserError
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.preflight.activations import Longest
+from easyr1.preflight.text import counted, printable
+from easyr1.records import Task
+
+MOST_MEASURED = 2000  # rows of a set. The scan has seen them all, but tokenises only those near the limit.
+_DROPS_SHOWN, _MOST_CHARACTERS = 3, 4000
+
+
+def spread_over(tasks: TaskSet, most: int) -> list[Task]:
+    count = min(most, len(tasks))
+    return [tasks[index * len(tasks) // count] for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Survey:
+    tasks: TaskSet
+    lengths: list[int]
+    media_tokens: list[int]
+    kinds: Counter[str]
+
+    @classmethod
+    def of(cls, tasks: TaskSet, prompt_format: PromptFormat) -> "Survey":
+        rows = [(task.messages, [ref.shape for ref in task.media]) for task in spread_over(tasks, MOST_MEASURED)]
+        return cls(
+            tasks,
+            [prompt_length(messages, shapes, prompt_format) for messages, shapes in rows],
+            [sum(map(prompt_format.media_tokens, shapes)) for _, shapes in rows],
+            Counter(shape.kind for _, shapes in rows for shape in shapes),
+        )
+
+    def longest(self, data: DataConfig) -> Longest:
+        """A row that was not measured may be at the limit."""
+        prompt, media = max(self.lengths), max(self.media_tokens)
+        if len(self.lengths) == len(self.tasks):
+            return Longest(prompt, media)
+        return Longest(data.max_prompt_length, media * data.max_prompt_length // prompt)
+
+
+def describe_set(name: str, survey: Survey, data: DataConfig) -> Iterator[str]:
+    tasks, lengths = survey.tasks, survey.lengths
+    yield f"{printable(name)}: {counted(len(tasks), 'usable row')}, and {len(tasks.dropped):,} dropped."
+    yield from (printable(f"  Dropped {location}: {reason}.") for location, reason in tasks.dropped[:_DROPS_SHOWN])
+    measured = "They" if len(lengths) == len(tasks) else f"{len(lengths):,} of them, evenly spread,"
+    media = " and ".join(counted(count, kind) for kind, count in survey.kinds.items())
+    most = f", in up to {max(survey.media_tokens):,} tokens per prompt" if media else ""
+    yield f"  {measured} have {media or 'no media'}{most}."
+    yield (
+        f"  Prompt tokens: least {min(lengths):,}, median {int(np.median(lengths)):,}, most {max(lengths):,}. "
+        f"The limit is {data.max_prompt_length:,}."
+    )
+
+
+def describe_prompt(task: Task, prompt_format: PromptFormat) -> Iterator[str]:
+    try:
+        prompt = build_prompt(task, prompt_format)
+    except RowError as error:
+        raise UserError(f"{error}. A run would skip this row.") from None
+    yield f"{printable(task.location)}, {counted(len(prompt.ids), 'token')}:"
+    text = prompt_format.tokenizer.decode(prompt.ids.tolist())
+    for mark in prompt_format.tokenizer.convert_ids_to_tokens(prompt_format.feature_ids):
+        text = _collapsed(text, mark)
+    yield from (f"  | {line}" for line in printable(text, _MOST_CHARACTERS, keep_lines=True).split("\n"))
+    for medium in prompt.media:
+        shape = medium.shape
+        frames = f", {counted(shape.frames, 'frame')} of {shape.duration:.1f} s" if shape.kind == "video" else ""
+        sizes = ("{}x{}".format(*size) for size in (medium.original_size, shape.size))
+        yield f"{shape.kind.capitalize()}: {', seen as '.join(sizes)}{frames}."
+
+
+def _collapsed(text: str, mark: str) -> str:
+    return re.sub(f"(?:{re.escape(mark)}){{2,}}", lambda run: f"[{len(run[0]) // len(mark)} x {mark}]", text)

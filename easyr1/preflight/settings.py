@@ -1,0 +1,60 @@
+"""The resolved config, and what its batch sizes come to."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import yaml
+
+from easyr1.config.fields import changed_keys, leaves
+from easyr1.config.schema import Config
+from easyr1.learner.packing import Budget
+from easyr1.preflight.text import counted
+from easyr1.tracking.history import nest
+from easyr1.tracking.tracker import _without_secrets
+from easyr1.training.run import count_steps
+
+
+def describe_config(config: Config, every_key: bool) -> Iterator[str]:
+    values = {name: value for name, _, value in leaves(config)}
+    kwargs = "worker.reward.reward_function_kwargs"
+    values[kwargs] = _without_secrets(dataclasses.asdict(config.worker.reward)["reward_function_kwargs"])
+    if not every_key:
+        yield "# Keys that have their default are left out. --all_keys shows them."
+    shown = nest({name.replace(".", "/"): values[name] for name in (values if every_key else changed_keys(config))})
+    yield from yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, width=math.inf).splitlines()
+
+
+def describe_step(config: Config) -> Iterator[str]:
+    data, actor, n = config.data, config.worker.actor, config.worker.rollout.n
+    prompts, mini_batch = data.rollout_batch_size, actor.global_batch_size
+    yield (
+        f"A step draws {counted(prompts, 'prompt')} and samples {counted(n, 'response')} to each: "
+        f"{prompts * n:,} in all, of up to {counted(data.max_response_length, 'token')}."
+    )
+    if config.algorithm.online_filtering:
+        yield f"It draws more until {prompts:,} groups pass the filter on `{config.algorithm.filter_key}`."
+    epochs = f", since it goes over them {actor.ppo_epochs} times" * (actor.ppo_epochs > 1)
+    yield (
+        f"It makes {counted(prompts // mini_batch * actor.ppo_epochs, 'optimizer step')}{epochs}. One takes "
+        f"{counted(mini_batch, 'prompt')} with {counted(mini_batch * n, 'response')}."
+    )
+
+
+def describe_passes(config: Config) -> Iterator[str]:
+    actor = config.worker.actor
+    hands = config.world_size // actor.ulysses_size
+    worker = "GPU" if config.trainer.device == "cuda" else "CPU worker"
+    hand = f"{actor.ulysses_size}-{worker} Ulysses group" if actor.ulysses_size > 1 else worker
+    budget = Budget.of(config, training=True)
+    holds = counted(int(budget.tokens), "token") if actor.dynamic_batching else f"{int(budget.responses)} responses"
+    each = counted(math.ceil(actor.global_batch_size / hands), "prompt")
+    share = f"Each of {counted(hands, hand)} takes about" if hands > 1 else f"The one {hand} takes"
+    yield f"{share} {each} of an optimizer step, in passes of up to {holds}."
+
+
+def describe_length(config: Config, rows: int) -> Iterator[str]:
+    steps = count_steps(config, rows)
+    epochs = steps * config.data.rollout_batch_size / rows
+    at_least = "at least " * config.algorithm.online_filtering
+    yield f"The run has {counted(steps, 'step')}, which use each of the {rows:,} rows {at_least}{epochs:.3g} times."

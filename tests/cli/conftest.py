@@ -1,0 +1,26 @@
+from typing import NamedTuple
+
+import pytest
+
+from easyr1.cli.main import main
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def easyr1(capsys):
+    """The command, in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            code = main([str(each) for each in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        return Result(code, *capsys.readouterr())
+
+    return run

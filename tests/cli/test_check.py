@@ -1,0 +1,121 @@
+import json
+import re
+import shutil
+
+import pytest
+import transformers
+
+from tests.support.tiny_models import text_fields
+
+EXACT = """
+def score(items, api_key=""):
+    return [{"overall": float(item["response"] == item["ground_truth"])} for item in items]
+"""
+# Qwen2.5-7B's sizes. Its model card gives 7.61B parameters.
+SEVEN_B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+SEVEN_B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
+LONG = ["data.max_response_length=4096", "algorithm.disable_kl=false", "worker.rollout.name=auto"]
+
+
+@pytest.fixture
+def check(easyr1, project):
+    def run(*arguments, family="llama", reward=EXACT, lines=(), **options):
+        folder = project(family, reward=reward, **options)
+        with (folder.folder / "train.jsonl").open("a") as table:
+            table.writelines(f"{line}\n" for line in lines)
+        return easyr1("check", f"config={folder.config}", *arguments)
+
+    return run
+
+
+@pytest.fixture
+def seven_billion(tmp_path, tiny_model):
+    """A model's folder without its weights."""
+    folder = shutil.copytree(tiny_model("qwen2"), tmp_path / "7b", ignore=shutil.ignore_patterns("*.safetensors"))
+    transformers.AutoConfig.for_model("qwen2", **text_fields(**SEVEN_B)).save_pretrained(folder)
+    return f"worker.actor.model.model_path={folder}"
+
+
+def figure(output, phase, part):
+    return float(re.search(rf"^ +{phase} .*{part} ([\d.]+)", output, re.M)[1])
+
+
+def test_every_section(check):
+    rows = [{"prompt": "x" * 600, "answer": "long"}]
+    result = check(
+        *("worker.actor.global_batch_size=2", "worker.actor.ppo_epochs=3", "trainer.max_steps=6", "--response", "0"),
+        *("worker.reward.reward_function_kwargs.api_key=swordfish", "data.resize_size=112"),
+        family="qwen2_5_vl",
+        rows=[["image"], [], ["video"], []],
+        lines=map(json.dumps, rows),
+    )
+    assert result.code == 0 and "swordfish" not in result.out
+    # A byte-level tokenizer makes 619 tokens of 600 letters: 3 markers, "user", "assistant" and 3 line ends.
+    for part in (
+        "ppo_epochs: 3",
+        "4 usable rows, and 1 dropped",
+        "line 5: its prompt has 619 tokens",
+        "1 image and 1 video",
+    ):
+        assert part in result.out
+    for part in ("16 in all", "6 optimizer steps", "2 prompts with 8 responses", "each of the 4 rows 6 times"):
+        assert part in result.out
+    tokens = int(re.search(r"Row 0\. <\|vision_start\|>\[(\d+) x <\|image_pad\|>\]", result.out)[1])
+    width, height = map(int, re.search(r"seen as (\d+)x(\d+)", result.out).groups())
+    assert min(width, height) == 112 and tokens == width * height // 28**2
+    for part in ('true  "0": overall 1', 'wrong "1": overall 0', 'yours "0": overall 1', "It should fit."):
+        assert part in result.out
+
+
+def test_the_true_answer_is_tried_in_the_form_that_the_reward_wants(check):
+    reward = 'def score(items): return [float(f"<answer>{i[\'ground_truth\']}<" in i["response"]) for i in items]'
+    result = check(reward=reward)
+    assert re.search(r'true  ".*<answer>0</answer>": overall 1\n.*wrong ".*<answer>1</answer>": overall 0', result.out)
+    assert "never scored" not in result.err
+
+
+def test_a_reward_that_ignores_the_answer_and_a_missing_filter_key(check):
+    filtering = ["algorithm.online_filtering=true", "algorithm.filter_key=accuracy"]
+    result = check(*filtering, reward="def score(items): return [0.5] * len(items)")
+    assert result.code == 1 and "never scored the true answer above" in result.err
+    assert "the reward gave no 'accuracy'. Choose one of its scores: overall." in result.out
+
+
+def test_problems_in_several_sections_come_together(check, tmp_path):
+    (tmp_path / "loss.py").write_text("def other(inputs): ...")
+    result = check(f"worker.actor.loss_type={tmp_path}/loss.py:mine", reward="import nothing_like_it", lines=["{oops"])
+    assert result.code == 1 and "under Data and under Reward and under Algorithm." in result.err
+    for part in ("train.jsonl line 9", "No module named 'nothing_like_it'", "no function `mine`", "It should fit."):
+        assert part in result.out
+
+
+def test_data_cannot_drive_the_terminal(check, tmp_path):
+    (tmp_path / "rows.jsonl").write_text((json.dumps({"prompt": "\x1b[2J{0}\r", "answer": "\x07{1}"}) + "\n") * 4)
+    result = check(f"data.train_files={tmp_path}/rows.jsonl")
+    assert r"\x1b[2J{0}\r" in result.out and r'"\x07{1}": overall 1' in result.out
+    assert not re.search("[\x07\x1b\r]", result.out)
+
+
+def test_seven_billion_parameters_on_eight_gpus(check, seven_billion):
+    result = check(seven_billion, *LONG, "trainer.n_gpus_per_node=8", "--gpu", "h100")
+    assert result.code == 0 and re.search(r"7,61\d\.\dM parameters", result.out)
+    billions_per_gpu = 7.615e9 / 8 / 2**30
+    for part, width in {"weights": 4, "gradients": 4, "optimizer": 8, "reference": 2}.items():
+        assert figure(result.out, "optimizer step", part) == pytest.approx(width * billions_per_gpu, abs=0.1)
+    assert figure(result.out, "generation", "vLLM's share") == pytest.approx(0.6 * 79, abs=0.1)
+
+
+@pytest.mark.parametrize("card", ["A100-40GB", "80"])
+def test_the_keys_that_it_names_make_the_run_fit(check, seven_billion, card):
+    result = check(seven_billion, *LONG, "--gpu", card)
+    mends = re.findall(r"^ +([\w.]+=\S+)$", result.out, re.M)
+    assert result.code == 1 and "TOO MUCH" in result.out
+    # 16 bytes per parameter are 113 GB, before any activations.
+    assert int(mends[0].removeprefix("trainer.n_gpus_per_node=")) >= {"A100-40GB": 4, "80": 2}[card]
+    assert check(seven_billion, *LONG, *mends, "--gpu", card).code == 0
+
+
+def test_when_nothing_fits_and_for_an_unknown_card(check, seven_billion):
+    assert "lora.rank" in check(seven_billion, "--gpu", "4GB").out
+    result = check("--gpu", "H9000")
+    assert result.code == 2 and "a size in GB" in result.err and "H100" in result.err

@@ -1,0 +1,97 @@
+"""The estimate against the peak of torch's CPU allocator in a real learner."""
+
+import contextlib
+import itertools
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from easyr1.learner.learner import Learner
+from easyr1.learner.ranks import Ranks
+from easyr1.models.registry import load_format
+from tests.support.memory import estimate_for, full_trunks, update
+from tests.support.prompts import CPU, config_for
+from tests.support.tiny_models import build
+
+ACTOR = "worker.actor."
+SIZES = {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 6, "vocab_size": 4096}
+BASE = ["data.max_response_length=40", "worker.rollout.n=4", f"{ACTOR}global_batch_size=2"]
+SHORT = ["data.max_response_length=2", "worker.rollout.n=2", f"{ACTOR}global_batch_size=1"]
+KEEP_ALL = f"{ACTOR}model.enable_gradient_checkpointing=false"
+MIXED = f"{ACTOR}fsdp.mp_param_dtype=bf16"
+FOUR = ["trainer.n_gpus_per_node=4", "data.rollout_batch_size=8", f"{ACTOR}global_batch_size=8"]
+FOUR += [f"{ACTOR}fsdp.enable_rank0_init=false"]
+CASES = {
+    "checkpointing": ("qwen2", []),
+    "no checkpointing": ("qwen2", [KEEP_ALL]),
+    "head norms": ("qwen3", [KEEP_ALL]),
+    "several packs": ("qwen2", [KEEP_ALL, f"{ACTOR}max_tokens_per_pack=130"]),
+    "plain path": ("qwen2", [f"{ACTOR}padding_free=false"]),
+    "lora": ("qwen2", [f"{ACTOR}model.lora.rank=8", KEEP_ALL]),
+    "reference": ("qwen2", ["algorithm.disable_kl=false", "algorithm.use_kl_loss=true", "algorithm.kl_penalty=full"]),
+    "bf16 optimizer": ("qwen2", [*SHORT, f"{ACTOR}optim.strategy=adamw_bf16"]),
+    "mixed precision": ("qwen2", [*SHORT, MIXED]),
+    "experts": ("qwen3_moe", [KEEP_ALL]),
+    "trained tower": ("qwen2_5_vl", [*SHORT, KEEP_ALL]),
+    "frozen tower": ("qwen2_5_vl", [*SHORT, KEEP_ALL, f"{ACTOR}model.freeze_vision_tower=true"]),
+    "four shards": ("qwen2", [*SHORT, *FOUR]),
+    "zero-2": ("qwen2", [*SHORT, *FOUR, f"{ACTOR}fsdp.enable_full_shard=false"]),
+    "unreduced gradients": ("qwen2", [*SHORT, *FOUR, f"{ACTOR}max_tokens_per_pack=60"]),
+    "ulysses": ("qwen2", [*FOUR, KEEP_ALL, f"{ACTOR}global_batch_size=2", f"{ACTOR}ulysses_size=4"]),
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    families = {family for family, _ in CASES.values()}
+    return {each: build(each, tmp_path_factory.mktemp(each), SIZES, {"depth": 4}) for each in families}
+
+
+@contextlib.contextmanager
+def last_rank(config):
+    """The other ranks are imagined. FSDP allocates what it would beside real ones."""
+    dist.init_process_group("fake", store=FakeStore(), rank=config.world_size - 1, world_size=config.world_size)
+    try:
+        yield Ranks.of_this_process(CPU, config.worker.actor.ulysses_size, timedelta(seconds=60))
+    finally:
+        dist.destroy_process_group()
+
+
+def allocations(work):
+    """The bytes of each allocation and release, in order."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_estimate_is_near_the_measured_peak(models, case):
+    family, overrides = CASES[case]
+    config = config_for(models[family], *BASE, *overrides)
+    prompt_format, actor = load_format(config), config.worker.actor
+    hands = config.world_size // actor.ulysses_size
+    scored = full_trunks(config, prompt_format, config.data.rollout_batch_size // hands, 30, 280)
+    trained = scored[: actor.global_batch_size // hands]
+    with last_rank(config) as ranks:
+        learner = Learner(config, prompt_format, ranks)
+        learner.optimizer.allocate()
+        tensors = [*learner.actor.parameters(), *(learner.reference.parameters() if learner.reference else [])]
+        tensors += [each for state in learner.optimizer.state.values() for each in state.values()]
+        resident = sum(getattr(each, "_local_tensor", each).untyped_storage().nbytes() for each in tensors)
+        peaks = [
+            resident + max(itertools.accumulate(allocations(work)))
+            for work in (lambda: update(learner, trained), lambda: learner.evaluate(scored, "actor"))
+        ]
+
+    estimate = estimate_for(config, prompt_format, trained, psutil.virtual_memory().total // config.world_size)
+    updating = max(estimate.update(), estimate.optimizer_step(), key=lambda phase: phase.tensors)
+    # The engine is not running here.
+    estimates = [each.tensors - each.parts["engine"] for each in (updating, estimate.scoring())]
+    ratios = [estimated / peak for estimated, peak in zip(estimates, peaks, strict=True)]
+    print(f"{case}: estimated / measured is {ratios[0]:.2f} in the update and {ratios[1]:.2f} in scoring")
+    assert all(0.9 < ratio < 1.3 for ratio in ratios), ratios

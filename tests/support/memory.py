@@ -1,0 +1,42 @@
+"""A learner at the worst case that the memory estimate assumes, to measure against it."""
+
+import numpy as np
+
+from easyr1.learner.objective import Totals
+from easyr1.preflight.activations import Longest
+from easyr1.preflight.memory import Estimate
+from easyr1.preflight.model_size import size_up
+from easyr1.records import Branch, LocalPixels, MediaShape, Medium, Size, Trunk
+
+
+def full_trunks(config, prompt_format, groups, text_tokens, image_side):
+    """Every response is at the limit. Each prompt has its own image, if the model takes one."""
+    rng, length = np.random.default_rng(0), config.data.max_response_length
+    trunks = []
+    for number in range(groups):
+        content, media = [{"type": "text", "text": "x" * text_tokens}], []
+        if prompt_format.placeholders:
+            size = prompt_format.fit("image", Size(image_side, image_side), False)
+            pixels = LocalPixels(rng.integers(0, 256, (1, size.height, size.width, 3), dtype=np.uint8))
+            media.append(Medium(str(number), size, MediaShape("image", size), pixels))
+            content.append({"type": "image"})
+        prompt = prompt_format.build(prompt_format.render([{"role": "user", "content": content}]), media)
+        zeros = np.zeros(length, np.float32)
+        branches = [
+            Branch(rng.integers(0, 256, length), zeros, zeros + rng.normal(), ref_log_probs=zeros)
+            for _ in range(config.worker.rollout.n)
+        ]
+        trunks.append(Trunk(prompt, branches))
+    return trunks
+
+
+def estimate_for(config, prompt_format, trunks, room):
+    prompt = trunks[0].prompt
+    longest = Longest(len(prompt.ids), sum(prompt_format.media_tokens(each.shape) for each in prompt.media))
+    return Estimate(config, size_up(config, prompt_format), longest, room)
+
+
+def update(learner, trunks):
+    branches = [branch for trunk in trunks for branch in trunk.branches]
+    result = learner.update(trunks, Totals(sum(len(each.ids) for each in branches), len(branches)), lr=0.0)
+    assert np.isfinite(result.grad_norm), "the optimizer did not step"
