@@ -12,13 +12,16 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | head -n 1)
 # A machine that has torch and a GPU but no network, such as a container, checks itself with its own Python.
 GPU_PYTHON ?= $(shell $(PYTHON) -c 'import pytest, torch, transformers' 2>/dev/null && echo $(PYTHON) || echo .venv/bin/python)
 
-.PHONY: train test test-vllm lint gpu-check soak lock
+.PHONY: train test test-wheel test-vllm lint gpu-check soak lock
 
 train: .venv/installed
 	.venv/bin/python -m easyr1.main config=$(CONFIG) $(ARGS)
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile -m "not gpu and not vllm" $(ARGS)
+
+test-wheel: .venv/installed
+	.venv/bin/python scripts/try_wheel.py
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest -q tests/vllm $(ARGS)
