@@ -1,6 +1,7 @@
 """The records that travel from the dataset to the gradient. Arrays are never padded."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -81,6 +82,19 @@ class Prompt:
     ids: np.ndarray  # int64 [tokens], placeholders expanded
     positions: np.ndarray  # int64 [axes, tokens]: three axes for M-RoPE, else one
     media: tuple[Medium, ...] = ()
+    unexpanded_ids: np.ndarray | None = None  # where `text` would not give them, since some were sampled
+
+    @cached_property
+    def content(self) -> tuple[bytes, tuple[str, ...]]:
+        """Equal for prompts that the model cannot tell apart."""
+        return self.ids.tobytes(), tuple(medium.digest for medium in self.media)
+
+    def extends(self, earlier: "Prompt", response: np.ndarray | None = None) -> bool:
+        """Whether this begins with exactly the earlier prompt's ids and media, and then the response."""
+        (ids, media), (start, shown) = self.content, earlier.content
+        return (
+            ids.startswith(start + (b"" if response is None else response.tobytes())) and media[: len(shown)] == shown
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +107,8 @@ class Turn:
     finish_reason: FinishReason
     policy_version: int
     text: str = ""
+    observation: str | None = None  # what an agent was told since its last turn
+    valid: bool = True  # an environment could make sense of it
 
 
 @dataclass(eq=False)
@@ -102,6 +118,7 @@ class Episode:
     turns: list[Turn]
     scores: dict[str, float] = field(default_factory=dict)
     advantage: float | None = None  # mean over its tokens, once assigned
+    agent_scores: dict[str, float] | None = None  # from the environment or the workflow
 
     @property
     def reward(self) -> float:
@@ -132,6 +149,10 @@ class Branch:
     engine_gap: np.ndarray | None = None  # pre-update log-prob on the engine's distribution, minus the engine's
     ref_log_probs: np.ndarray | None = None
     full_kl: np.ndarray | None = None  # from the reference, over the whole vocabulary
+    teacher_log_probs: np.ndarray | None = None
+    values: np.ndarray | None = None  # the critic's, of the state before each token
+    returns: np.ndarray | None = None  # what it should have said
+    prompt: Prompt | None = None  # a later turn's own, which extends the trunk's
 
 
 @dataclass(eq=False)
@@ -141,6 +162,35 @@ class Trunk:
     prompt: Prompt
     branches: list[Branch]
 
+    def prompt_of(self, branch: Branch) -> Prompt:
+        return branch.prompt or self.prompt
+
+    @cached_property
+    def chains(self) -> list[list[Branch]]:
+        """Runs of branches that make one sequence: each one's prompt holds the prompt and the response before it."""
+        chains: list[list[Branch]] = []
+        for before, branch in zip([None, *self.branches], self.branches, strict=False):
+            if before and branch.prompt and branch.prompt.extends(self.prompt_of(before), before.ids):
+                chains[-1].append(branch)
+            else:
+                chains.append([branch])
+        return chains
+
+    def tokens_of(self, chain: list[Branch]) -> int:
+        """After the trunk's prompt."""
+        return len(self.prompt_of(chain[-1]).ids) - len(self.prompt.ids) + len(chain[-1].ids)
+
     @property
     def tokens(self) -> int:
-        return len(self.prompt.ids) + sum(len(branch.ids) for branch in self.branches)
+        return len(self.prompt.ids) + sum(map(self.tokens_of, self.chains))
+
+    @property
+    def unshared_tokens(self) -> int:
+        """If each response had its own copy of its prompt."""
+        return sum(len(self.prompt_of(branch).ids) + len(branch.ids) for branch in self.branches)
+
+    @property
+    def media(self) -> list[Medium]:
+        """In the order of the packed tokens."""
+        later = (self.prompt_of(chain[-1]).media[len(self.prompt.media) :] for chain in self.chains)
+        return [*self.prompt.media, *(medium for media in later for medium in media)]

@@ -142,7 +142,7 @@ def main() -> int:
         for name, workload in chosen.items():
             results[name] = result = compare(workload, Path(scratch, name), options, device)
             result |= {"device": device, "matmul_tflops": rate}
-            result["update_share_of_matmul_rate"] = result["easyr1"]["update_tflops"] / rate
+            result["update_share_of_matmul_rate"] = result["easyr1"]["tflops_actor"] / rate
             write()
     return 0
 

@@ -1,13 +1,13 @@
 """Advantage estimators: a step's rewards in, one advantage per response token out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from easyr1.config.schema import AlgorithmConfig
+from easyr1.config.schema import AlgorithmConfig, MultiStepConfig
 from easyr1.messages import UserError
 from easyr1.plugins import Plugin
 
@@ -16,12 +16,18 @@ EPSILON = 1e-6
 Advantages = list[list[np.ndarray]]  # [group][response] float32 [tokens]
 
 
+class TurnFacts(NamedTuple):
+    tokens: int
+    valid: bool
+
+
 @dataclass(frozen=True, eq=False)
 class GroupRewards:
     token_rewards: list[np.ndarray]  # [response][tokens]: the score on the last token, less any KL penalty
     row: dict[str, Any]
     has_video: bool = False
     greedy_reward: float | None = None
+    turns: list[list[TurnFacts]] = field(default_factory=list)  # [response][turns]: an agent's response has several
 
     @property
     def rewards(self) -> np.ndarray:
@@ -66,6 +72,33 @@ class GroupRelative(Estimator):
 
     def __call__(self, groups: list[GroupRewards]) -> Advantages:
         return [_on_every_token(group, 0.0 if _tied(group.rewards) else self.rule(group.rewards)) for group in groups]
+
+
+class MultiStepGrpo(Estimator):
+    """GRPO over episodes, which have one vote each whatever their length, or over their turns."""
+
+    def __init__(self, config: MultiStepConfig) -> None:
+        self.config = config
+
+    def __call__(self, groups: list[GroupRewards]) -> Advantages:
+        return [self._of_group(group) for group in groups]
+
+    def _of_group(self, group: GroupRewards) -> list[np.ndarray]:
+        counts = np.array([len(turns) for turns in group.turns])
+        costs = [self.config.invalid_action_penalty * np.array([not t.valid for t in turns]) for turns in group.turns]
+        if self.config.baseline == "turn":
+            per_turn = self._standardised(group.rewards.repeat(counts) - np.concatenate(costs))
+        else:
+            per_turn = self._standardised(group.rewards - [each.sum() for each in costs]).repeat(counts)
+        if self.config.enable_step_norm:
+            per_turn = per_turn / counts.repeat(counts)
+        episodes = zip(np.split(per_turn.astype(np.float32), counts.cumsum()[:-1]), group.turns, strict=True)
+        return [values.repeat([turn.tokens for turn in turns]) for values, turns in episodes]
+
+    @staticmethod
+    def _standardised(scores: np.ndarray) -> np.ndarray:
+        # A score whose group has otherwise failed has no baseline, and teaches nothing.
+        return np.zeros_like(scores) if _tied(scores) else grpo(scores)
 
 
 class EmaGrpo(Estimator):
@@ -180,6 +213,8 @@ def make_estimator(config: AlgorithmConfig) -> Estimator:
     built_in = {
         **{rule.__name__: GroupRelative(rule) for rule in (grpo, dr_grpo, grpo_passk, rloo)},
         "ema_grpo": EmaGrpo(),
+        "multi_step_grpo": MultiStepGrpo(config.multi_step),
+        **dict.fromkeys(["gae", "webrl"], Estimator()),  # these need the critic, so their methods do the work
         "remax": ReMax(),
         "reinforce_plus_plus": ReinforcePlusPlus(config.gamma),
     }

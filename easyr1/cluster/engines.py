@@ -1,39 +1,75 @@
-"""Which engine a worker gets."""
+"""All the engines as one."""
 
-import psutil
-import torch
+from collections import Counter, defaultdict
+from typing import Any, Self
 
+from easyr1.cluster.dealing import deal, in_order
+from easyr1.cluster.executor import Executor
 from easyr1.config.schema import Config
-from easyr1.learner.learner import Learner
-from easyr1.learner.loading import attach_adapter
-from easyr1.learner.sharding import needs_fsdp
-from easyr1.models.source import DTYPES, load_pretrained
-from easyr1.rollout.engine import Engine
-from easyr1.rollout.plain_engine import PlainEngine
-from easyr1.rollout.shared_prompt_engine import SharedPromptEngine
-
-_HOST_MEMORY_SHARE = 0.2
+from easyr1.data.prompts import RowError
+from easyr1.messages import UserError
+from easyr1.records import Prompt, Task
+from easyr1.rollout.engine import Completion, Request
 
 
-def transformers_engine(config: Config, learner: Learner, stop_ids: list[int]) -> Engine:
-    """It runs the actor's own model where that is whole, in the right dtype, and stays on the device."""
-    actor, rollout, policy, device = config.worker.actor, config.worker.rollout, learner.actor, learner.ranks.device
-    same_dtype = rollout.dtype == actor.fsdp.mp_param_dtype
-    leaves_device = device.type == "cuda" and actor.offload.offload_params
-    owns_weights = needs_fsdp(config, actor.fsdp) or not same_dtype or leaves_device
-    dtype = DTYPES[rollout.dtype or "fp32"]
-    model = load_pretrained(actor.model, dtype).to(device).requires_grad_(False) if owns_weights else policy.model
-    if policy.tower is None:
-        return PlainEngine(model, policy.format, stop_ids, owns_weights)
+class Engines:
+    def __init__(self, config: Config, executor: Executor) -> None:
+        self.executor, self.width = executor, config.worker.rollout.tensor_parallel_size
+        self.count = executor.size // self.width
+        self.version: int | None = None  # of the weights that they should hold
 
-    def room() -> float:
-        if device.type == "cpu":  # from the total, since batches that follow free memory would change the rounding
-            return _HOST_MEMORY_SHARE * psutil.virtual_memory().total / (config.trainer.n_gpus_per_node or 1)
-        free, total = torch.cuda.mem_get_info(device)
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return min(rollout.gpu_memory_utilization * total, 0.8 * (free + unused))
+    def prefetch(self, tasks: list[Task]) -> None:
+        """Decode in the background what `prepare` will be asked for next."""
+        self.executor.each("generating.prefetch", lambda rank: [tasks[rank :: self.executor.size]])
 
-    tower = policy.tower
-    if owns_weights:
-        tower = attach_adapter(model, policy.format, tower.cache if same_dtype else None, device, dtype)
-    return SharedPromptEngine(tower, stop_ids, owns_weights, rollout.max_num_batched_tokens, room)
+    def prepare(self, tasks: list[Task]) -> list[Prompt | RowError]:
+        size = self.executor.size
+        hands = [list(range(rank, len(tasks), size)) for rank in range(size)]
+        return in_order(hands, self.executor.each("generating.prepare", lambda rank: [tasks[rank::size]]))
+
+    def choose(self, requests: list[Request]) -> list[int]:
+        """An engine for each request, so that their loads are even."""
+        hands = deal([len(each.prompt.ids) + each.n * each.sampling.max_tokens for each in requests], self.count)
+        return in_order(hands, [[engine] * len(hand) for engine, hand in enumerate(hands)])
+
+
+class Generation:
+    """Requests may arrive while others run. Leaving the `with` block abandons what is left."""
+
+    def __init__(self, engines: Engines) -> None:
+        self.engines, self.executor, self.width = engines, engines.executor, engines.width
+        self._arrivals: dict[int, list[Request]] = defaultdict(list)  # each of these is by engine
+        self._unanswered: Counter[int] = Counter()
+        self._calls: dict[int, list[Any]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.busy and not self.executor.broken:
+            self.executor.all("generating.abort")
+
+    @property
+    def busy(self) -> bool:
+        return any(self._unanswered.values())
+
+    def submit(self, request: Request, engine: int) -> None:
+        self._arrivals[engine].append(request)
+        self._unanswered[engine] += 1
+
+    def advance(self) -> list[Completion]:
+        """Returns soon with what has finished, even if that is nothing. Only while busy."""
+        executor, width = self.executor, self.width
+        for engine in (+self._unanswered).keys() - self._calls.keys():
+            arrivals, ranks = self._arrivals.pop(engine, []), range(engine * width, (engine + 1) * width)
+            self._calls[engine] = [executor.start(rank, "generating.advance", arrivals) for rank in ranks]
+        engine = list(self._calls)[executor.first_done([each for own in self._calls.values() for each in own]) // width]
+        completions = executor.results(self._calls.pop(engine))[0]  # the ranks of an engine all answer alike
+        self._unanswered[engine] -= len(completions)
+        # By version, since bf16 noise can hide a missed sync from the log-prob gap.
+        if stale := [each.policy_version for each in completions if each.policy_version != self.engines.version]:
+            raise UserError(
+                f"The engine sampled from version {stale[0]} of the weights instead of {self.engines.version}: a "
+                "weight sync was missed. This is a fault in easyr1. Please report it."
+            )
+        return completions

@@ -31,10 +31,9 @@ def open_meeting(host: str) -> tuple[Meeting, dist.Store]:
     return Meeting(host, port), store
 
 
-def join_ranks(config: Config, rank: int, meeting: Meeting) -> None:
+def join_ranks(config: Config, rank: int, size: int, meeting: Meeting) -> None:
     # vLLM reads these. Each worker sees one GPU, so its local rank is 0.
-    names = {"RANK": rank, "WORLD_SIZE": config.world_size, "LOCAL_RANK": 0}
-    names |= {"MASTER_PORT": meeting.port}
+    names = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": 0, "MASTER_PORT": meeting.port}
     os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR=meeting.host)
     if config.trainer.nnodes == 1 or meeting.host == LOOPBACK:
         os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)
@@ -44,7 +43,7 @@ def join_ranks(config: Config, rank: int, meeting: Meeting) -> None:
         "cpu:gloo,cuda:nccl" if config.trainer.device == "cuda" else "gloo",
         store=dist.TCPStore(meeting.host, meeting.port, timeout=max(timeout, timedelta(minutes=10))),
         rank=rank,
-        world_size=config.world_size,
+        world_size=size,
         timeout=timeout,
     )
 

@@ -1,13 +1,14 @@
 """Workers as Ray actors."""
 
 import logging
+import math
 import operator
 import os
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
@@ -16,10 +17,9 @@ import ray
 import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from easyr1.cluster.executor import WorkerLost
+from easyr1.cluster.executor import Executor, WorkerLost
 from easyr1.cluster.machine import Meeting, claim_device, join_ranks, open_meeting
-from easyr1.cluster.ray_cluster import reserved
-from easyr1.cluster.worker import Worker, WorkerSpec
+from easyr1.cluster.worker import EngineWorker, LearnerWorker, Worker, WorkerSpec
 from easyr1.messages import RowFault, UserError, listing, log, warn_once
 
 _GRACE_SECONDS = 5  # after one rank fails, for the others to report too
@@ -34,8 +34,9 @@ class RayPixels:
     reference: Any
 
     @classmethod
-    def put(cls, array: np.ndarray) -> "RayPixels":
-        return cls(ray.put(array))
+    def put(cls, array: np.ndarray, owner: Any = None) -> "RayPixels":
+        """They die with their owner: this process, unless an actor is named."""
+        return cls(ray.put(array, _owner=owner))
 
     def get(self) -> np.ndarray:
         return ray.get(self.reference)
@@ -48,7 +49,7 @@ class Reply(NamedTuple):
 
 
 class Call(NamedTuple):
-    rank: int
+    who: str
     method: str
     reference: Any
 
@@ -65,12 +66,19 @@ class _Host:
         meeting, self.store = open_meeting(ray.util.get_node_ip_address())
         return meeting
 
-    def build(self, spec: WorkerSpec, rank: int, meeting: Meeting) -> None:
+    def build(self, spec: WorkerSpec, rank: int, size: int, meeting: Meeting, learner: Any) -> None:
+        """With a `learner` actor, this is an engine's rank. Its pixels must outlive it, since training reads them."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // (spec.config.trainer.n_gpus_per_node or 1)))
         device = claim_device(spec.config)
-        join_ranks(spec.config, rank, meeting)
-        self.worker = Worker(spec, device, RayPixels.put)
+        join_ranks(spec.config, rank, size, meeting)
+        self.worker: LearnerWorker | EngineWorker
+        if learner:
+            self.worker = EngineWorker(spec, device, partial(RayPixels.put, owner=learner))
+        elif spec.config.worker.hybrid_engine:
+            self.worker = Worker(spec, device, RayPixels.put)
+        else:
+            self.worker = LearnerWorker(spec, device)
 
     def call(self, method: str, *arguments: Any) -> Reply:
         try:
@@ -85,55 +93,70 @@ class _Host:
         return reply
 
 
-class RayExecutor:
-    def __init__(self, spec: WorkerSpec) -> None:
-        config = spec.config
-        self.timeout = config.trainer.collective_timeout
-        self.broken = False
-        with ExitStack() as stack:
-            group = stack.enter_context(reserved(config))
-            share = {"num_gpus": 1, "num_cpus": 0} if config.trainer.device == "cuda" else {"num_cpus": 1}
-            self.actors = []
-            for rank in range(config.world_size):
-                node = PlacementGroupSchedulingStrategy(group, rank // (config.trainer.n_gpus_per_node or 1))
+class RayExecutor(Executor):
+    def __init__(self, spec: WorkerSpec, group: Any, places: range, learners: "RayExecutor | None" = None) -> None:
+        """One worker in each of the placement group's `places`. With `learners`, they only generate, for those."""
+        config, self.size = spec.config, len(places)
+        self.timeout, self.title = config.trainer.collective_timeout, "engine rank" if learners else "rank"
+        share = {"num_gpus": 1, "num_cpus": 0} if config.trainer.device == "cuda" else {"num_cpus": 1}
+        self.actors: list[Any] = []
+        self._ready = False
+        try:
+            for place in places:
+                node = PlacementGroupSchedulingStrategy(group, place // (config.trainer.n_gpus_per_node or 1))
                 self.actors.append(ray.remote(_Host).options(scheduling_strategy=node, **share).remote())
-                stack.callback(ray.kill, self.actors[-1])
-            opening = [self._start(0, "open_meeting")]
-            self.first_done(opening, at_least=_START_SECONDS)  # Ray retries a worker that cannot start for ever
-            [meeting] = self.results(opening)
-            self.results([self._start(rank, "build", spec, rank, meeting) for rank in range(config.world_size)])
-            self._cleanup = stack.pop_all()
+            # Ray retries a worker that cannot start for ever.
+            [meeting] = self.results([self._start(0, "open_meeting")], max(self.timeout, _START_SECONDS))
+        except BaseException:
+            self.close()
+            raise
+        setup = (self.size, meeting, learners and learners.actors[0])
+        self._building = [self._start(rank, "build", spec, rank, *setup) for rank in range(self.size)]
+
+    def wait_ready(self) -> None:
+        self.results(self._building)
+        self._ready = True
 
     def _start(self, rank: int, method: str, *arguments: Any) -> Call:
-        return Call(rank, method.rpartition(".")[2], self.actors[rank].call.remote(method, *arguments))
+        reference = self.actors[rank].call.remote(method, *arguments)
+        return Call(f"{self.title} {rank}", method.rpartition(".")[2], reference)
 
     def start(self, rank: int, method: str, *arguments: Any) -> Call:
         return self._start(rank, f"worker.{method}", *arguments)
 
-    def results(self, calls: Sequence[Call]) -> list[Any]:
+    def results(self, calls: Sequence[Call], timeout: float = math.inf) -> list[Any]:
         pending = {call.reference: call for call in calls}
         replies: dict[Call, Reply] = {}
-        deadline = None
-        while pending and (deadline is None or time.monotonic() < deadline):
+        deadline = time.monotonic() + timeout
+        while pending and time.monotonic() < deadline:
             for reference in ray.wait(list(pending), timeout=1)[0]:
                 call = pending.pop(reference)
                 replies[call] = _receive(call)
                 if replies[call].error:
-                    deadline = deadline or time.monotonic() + _GRACE_SECONDS
-        if deadline:
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        errors = {call: reply.error for call, reply in replies.items() if reply.error}
+        if errors or pending:
             self.broken = True
-            raise _explain({call: reply.error for call, reply in replies.items() if reply.error}, [*pending.values()])
+            raise _explain(errors, [*pending.values()])
         return [replies[call].value for call in calls]
 
-    def first_done(self, calls: Sequence[Call], at_least: float = 0) -> int:
+    def first_done(self, calls: Sequence[Call]) -> int:
         references = [call.reference for call in calls]
-        if done := ray.wait(references, timeout=max(self.timeout, at_least))[0]:
+        if done := ray.wait(references, timeout=self.timeout)[0]:
             return references.index(done[0])
         self.broken = True
         raise _explain({}, calls)
 
+    def store(self, pixels: np.ndarray) -> RayPixels:
+        return RayPixels.put(pixels)
+
     def close(self) -> None:
-        self._cleanup.close()
+        if self._ready and not self.broken:  # a killed vLLM would leave its shared memory behind
+            closing = [call.reference for call in self.start_all("close")]
+            ray.wait(closing, num_returns=self.size, timeout=_GRACE_SECONDS)
+        self._ready = False
+        for actor in self.actors:
+            ray.kill(actor)
 
 
 def _receive(call: Call) -> Reply:
@@ -157,13 +180,9 @@ def _explain(errors: dict[Call, Exception], silent: Sequence[Call]) -> Exception
         if isinstance(error, RowFault):
             return error
         if not isinstance(error, WorkerLost):
-            return type(error)(f"Rank {call.rank}: {error}")
-    died = [
-        f"rank {call.rank} died in {call.method}: {error}" for call, error in errors.items() if type(error) is _Died
-    ]
-    stuck = [f"rank {call.rank} does not answer in {call.method}" for call in silent]
-    waited = [
-        f"rank {call.rank} gave up waiting: {error}" for call, error in errors.items() if type(error) is not _Died
-    ]
+            return type(error)(f"{call.who.capitalize()}: {error}")
+    died = [f"{call.who} died in {call.method}: {error}" for call, error in errors.items() if type(error) is _Died]
+    stuck = [f"{call.who} does not answer in {call.method}" for call in silent]
+    waited = [f"{call.who} gave up waiting: {error}" for call, error in errors.items() if type(error) is not _Died]
     heading = "A worker died:" if died else "A worker is stuck (if it is only slow, raise trainer.collective_timeout):"
     return WorkerLost(listing(heading, died + stuck + waited[:1]))

@@ -1,6 +1,7 @@
 """A rank's part of a checkpoint."""
 
 from concurrent.futures import Future
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -11,28 +12,52 @@ from easyr1.checkpoint import tensors
 from easyr1.checkpoint.foreign import load_foreign
 from easyr1.learner.learner import Learner
 
+_LONGEST_WRITE = timedelta(hours=6)
+
 
 class StoredState:
-    def __init__(self, learner: Learner, group: dist.ProcessGroup | None) -> None:
-        self.learner, self.group = learner, group
-        self.with_optimizer = not learner.config.trainer.save_model_only
-        self.writing: Future[None] | None = None
+    """Each trained model has a folder in the checkpoint, under its name."""
+
+    def __init__(self, learners: dict[str, Learner]) -> None:
+        self.models = {name: _StoredModel(learner) for name, learner in learners.items()}
 
     def size(self) -> tuple[int, int]:
-        """Bytes of a whole checkpoint, and the model's number of parameters."""
-        weights = self.learner.weights
-        saved = sum(each.numel() * each.element_size() for each in weights.to_save().values())
-        count = sum(each.numel() for each in weights.parameters.values())
-        return saved + self.with_optimizer * self.learner.optimizer.state_bytes(), count
+        """Bytes of a whole checkpoint, and the actor's number of parameters."""
+        parameters = self.models["actor"].learner.weights.parameters
+        return sum(each.size() for each in self.models.values()), sum(each.numel() for each in parameters.values())
 
-    def start_save(self, folder: Path) -> None:
-        state = self._model() | (self._optimizer() if self.with_optimizer else {})
-        self.writing = tensors.start_save(state, folder, self.group)
+    def start_save(self, checkpoint: Path) -> None:
+        self.writing = [model.start_save(checkpoint / name) for name, model in self.models.items()]
 
     def save_outcome(self) -> bool | BaseException:
         """Whether every rank has finished writing, or the error that one met."""
-        assert self.writing is not None
-        return self.writing.done() and (self.writing.exception() or True)
+        if not all(each.done() for each in self.writing):
+            return False
+        return next(filter(None, (each.exception() for each in self.writing)), True)
+
+    def restore(self, checkpoint: Path, foreign: bool) -> dict[str, bool]:
+        found = {"optimizer": self.models["actor"].restore(checkpoint / "actor", foreign)}
+        if critic := self.models.get("critic"):
+            found["critic"] = not foreign and (checkpoint / "critic").is_dir()
+            if found["critic"]:
+                critic.restore(checkpoint / "critic", foreign)
+        return found
+
+
+class _StoredModel:
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        # Saving runs beside training, so it needs a group of its own, and one that waits for the slowest disk.
+        self.group = dist.new_group(backend="gloo", timeout=_LONGEST_WRITE) if dist.is_initialized() else None
+        self.with_optimizer = not learner.config.trainer.save_model_only
+
+    def size(self) -> int:
+        saved = sum(each.numel() * each.element_size() for each in self.learner.weights.to_save().values())
+        return saved + self.with_optimizer * self.learner.optimizer.state_bytes()
+
+    def start_save(self, folder: Path) -> Future[None]:
+        state = self._model() | (self._optimizer() if self.with_optimizer else {})
+        return tensors.start_save(state, folder, self.group)
 
     def restore(self, folder: Path, foreign: bool) -> bool:
         """Returns whether the optimizer's state was there too."""

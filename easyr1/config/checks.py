@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from easyr1.config.fields import changed_keys
-from easyr1.config.schema import ESTIMATORS, LOSSES, Config
+from easyr1.config.schema import ESTIMATORS, LOSSES, Config, TrainedModelConfig
 
-_NEED_A_GROUP = ("grpo", "dr_grpo", "grpo_passk", "rloo", "ema_grpo")
+_NEED_A_GROUP = ("grpo", "dr_grpo", "grpo_passk", "rloo", "ema_grpo", "multi_step_grpo")
 
 
 def missing_values(config: Config) -> Iterator[str]:
@@ -16,7 +16,7 @@ def missing_values(config: Config) -> Iterator[str]:
         yield "data.val_files: is empty, but trainer.val_only needs something to validate on."
     if not config.worker.actor.model.model_path:
         yield "worker.actor.model.model_path: is empty. Name a model's folder or Hub id."
-    if not config.worker.reward.reward_function:
+    if not config.worker.reward.reward_function and not config.worker.agent.enabled:
         yield "worker.reward.reward_function: is empty. Name one as file.py:function."
 
 
@@ -26,39 +26,73 @@ def contradictions(config: Config) -> Iterator[str]:
         ("algorithm.adv_estimator", algorithm.adv_estimator, ESTIMATORS),
         ("worker.actor.loss_type", actor.loss_type, LOSSES),
     ):
-        if value == "gae":
-            yield f"{key}: gae needs a critic, which this version lacks. reinforce_plus_plus is the nearest."
-        elif value not in names and ".py" not in value:
+        if value not in names and ".py" not in value:
             yield f"{key}: expected one of {', '.join(names)}, or file.py:function, but got {value!r}."
-    if config.trainer.critic_warmup:
-        yield "trainer.critic_warmup: this version has no critic to warm up. Set it to 0."
-    if not config.worker.hybrid_engine:
-        yield "worker.hybrid_engine: the engine always shares the actor's GPUs in this version. Set it to true."
     if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
         yield f"data.min_pixels ({data.min_pixels}) is above data.max_pixels ({data.max_pixels}). Lower it."
     longest = data.max_prompt_length + longest_response(config)
     if rollout.max_model_len and rollout.max_model_len < longest:
         yield f"worker.rollout.max_model_len: a prompt and its response take up to {longest} tokens. Raise or unset it."
-    if len(actor.optim.betas) != 2 or not all(0 <= beta < 1 for beta in actor.optim.betas):
-        yield "worker.actor.optim.betas: expected two numbers from 0 to below 1, such as [0.9, 0.999]."
-    if actor.ulysses_size > 1 and not actor.padding_free:
-        yield "worker.actor.ulysses_size above 1 needs worker.actor.padding_free=true."
-    try:
-        re.compile(actor.model.lora.exclude_modules or "")
-    except re.error as error:
-        yield f"worker.actor.model.lora.exclude_modules: not a regular expression ({error})."
+    for role, settings in trained_models(config).items():
+        yield from _model_contradictions(f"worker.{role}", settings)
+    yield from _agent_contradictions(config)
     if not config.trainer.val_only:
         yield from _training_contradictions(config)
 
 
+def trained_models(config: Config) -> dict[str, TrainedModelConfig]:
+    return {"actor": config.worker.actor, **({"critic": config.worker.critic} if config.uses_critic else {})}
+
+
+def _model_contradictions(section: str, settings: TrainedModelConfig) -> Iterator[str]:
+    if len(settings.optim.betas) != 2 or not all(0 <= beta < 1 for beta in settings.optim.betas):
+        yield f"{section}.optim.betas: expected two numbers from 0 to below 1, such as [0.9, 0.999]."
+    if settings.ulysses_size > 1 and not settings.padding_free:
+        yield f"{section}.ulysses_size above 1 needs {section}.padding_free=true."
+    try:
+        re.compile(settings.model.lora.exclude_modules or "")
+    except re.error as error:
+        yield f"{section}.model.lora.exclude_modules: not a regular expression ({error})."
+
+
+def _webrl_contradictions(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    for key, clashes in (
+        ("worker.actor.loss_type", config.worker.actor.loss_type != "default"),
+        ("algorithm.importance_correction", algorithm.importance_correction),
+        ("worker.hybrid_engine", not config.worker.hybrid_engine),
+    ):
+        if clashes:
+            yield f"{key}: webrl has a loss of its own, without ratios, and its phases do not overlap. Unset this key."
+    for name in ("replay", "value"):
+        if getattr(algorithm.webrl, f"{name}_low") > getattr(algorithm.webrl, f"{name}_high"):
+            yield f"algorithm.webrl.{name}_low is above algorithm.webrl.{name}_high, so nothing would be kept."
+
+
+def _agent_contradictions(config: Config) -> Iterator[str]:
+    agent, teachers = config.worker.agent, {"rlsd": config.algorithm.rlsd, "sdar": config.algorithm.sdar}
+    if agent.environment and agent.workflow:
+        yield "worker.agent.environment and worker.agent.workflow are both set. An agent is one or the other."
+    if all(teacher.enable for teacher in teachers.values()):
+        yield "algorithm.rlsd.enable and algorithm.sdar.enable are both true. Choose one."
+    for name, teacher in teachers.items():
+        if teacher.enable and not (teacher.skills_dir or teacher.hint_template):
+            yield f"algorithm.{name}: the teacher has no hint. Set its skills_dir or its hint_template."
+        if teacher.enable and config.uses_critic:
+            yield f"algorithm.{name}.enable: it works with estimators that need no critic, such as multi_step_grpo."
+
+
 def _training_contradictions(config: Config) -> Iterator[str]:
     algorithm, rollout = config.algorithm, config.worker.rollout
-    prompts, mini_batch = config.data.rollout_batch_size, config.worker.actor.global_batch_size
-    if prompts % mini_batch:
-        yield (
-            f"data.rollout_batch_size ({prompts}) is not a multiple of worker.actor.global_batch_size ({mini_batch}). "
-            f"Set the second to a divisor of the first, such as {prompts}."
-        )
+    prompts = config.data.rollout_batch_size
+    for role, settings in trained_models(config).items():
+        if prompts % settings.global_batch_size:
+            yield (
+                f"data.rollout_batch_size ({prompts}) is not a multiple of worker.{role}.global_batch_size "
+                f"({settings.global_batch_size}). Set the second to a divisor of the first, such as {prompts}."
+            )
+    if algorithm.adv_estimator == "webrl":
+        yield from _webrl_contradictions(config)
     if rollout.n < 2 and algorithm.adv_estimator in _NEED_A_GROUP:
         yield (
             f"worker.rollout.n: algorithm.adv_estimator={algorithm.adv_estimator} compares the responses to one "
@@ -76,32 +110,55 @@ def longest_response(config: Config) -> int:
 
 def rank_contradictions(config: Config) -> Iterator[str]:
     """Sizes that must divide the number of workers."""
-    worker, workers = config.worker, config.world_size
-    count = f"{workers} {'CPU workers' if config.trainer.device == 'cpu' else 'GPUs'}"
+    worker, learners, trained = config.worker, config.learner_ranks, trained_models(config).items()
+    unit = "CPU workers" if config.trainer.device == "cpu" else "GPUs"
+    count = f"{config.world_size} {unit} (trainer.nnodes x trainer.n_gpus_per_node)"
+    if learners < 1:
+        yield (
+            f"worker.hybrid_engine=false: the engines take {config.engine_ranks} (worker.rollout.engine_num x "
+            f"tensor_parallel_size) of the {count}, which leaves none to train. Add some, or lower those."
+        )
+        return
+    if not worker.hybrid_engine:
+        count = f"{learners} {unit} that train"
     for key, size in (
-        ("worker.rollout.tensor_parallel_size", worker.rollout.tensor_parallel_size),
-        ("worker.actor.ulysses_size", worker.actor.ulysses_size),
-        ("worker.actor.fsdp.fsdp_size", min(worker.actor.fsdp.fsdp_size, workers)),
-        ("worker.ref.fsdp.fsdp_size", min(worker.ref.fsdp.fsdp_size, workers)),
+        ("worker.rollout.tensor_parallel_size", worker.rollout.tensor_parallel_size if worker.hybrid_engine else 1),
+        *((f"worker.{role}.ulysses_size", each.ulysses_size) for role, each in trained),
+        *((f"worker.{role}.fsdp.fsdp_size", min(each.fsdp.fsdp_size, learners)) for role, each in trained),
+        ("worker.ref.fsdp.fsdp_size", min(worker.ref.fsdp.fsdp_size, learners)),
     ):
-        if size > 0 and workers % size:
-            yield f"{key}: {size} does not divide the {count} (trainer.nnodes x trainer.n_gpus_per_node). Lower it."
+        if size > 0 and learners % size:
+            yield f"{key}: {size} does not divide the {count}. Lower it."
 
 
 def unused_keys(config: Config) -> list[str]:
     """Notes on keys that were set, and that the rest of the config leaves without effect."""
     algorithm, actor = config.algorithm, config.worker.actor
     custom_loss, custom_estimator = actor.loss_type not in LOSSES, algorithm.adv_estimator not in ESTIMATORS
-    discounts = algorithm.adv_estimator == "reinforce_plus_plus" or custom_estimator
+    discounts = algorithm.adv_estimator in ("gae", "reinforce_plus_plus") or custom_estimator
+    webrl, has_critic = algorithm.adv_estimator == "webrl", algorithm.adv_estimator in ("gae", "webrl")
+    agent, scored = config.worker.agent, config.worker.reward.reward_function
     cases = (
-        (r"worker\.critic\..*|algorithm\.lam", True, "there is no critic"),
+        (r"synchronizer\..*|worker\.rollout\.engine_num", config.worker.hybrid_engine, "worker.hybrid_engine is true"),
+        (r"worker\.agent\..*", not agent.enabled, "there is no environment or workflow"),
+        (r"worker\.agent\.history", agent.workflow, "a workflow builds its own prompts"),
+        (r"worker\.agent\.tool_call_parser", agent.environment, "an environment parses its own actions"),
+        (r"worker\.reward\.(reward_.*|num_cpus|timeout)", agent.enabled and not scored, "the agent gives the reward"),
+        (r"algorithm\.multi_step\..*", algorithm.adv_estimator != "multi_step_grpo", "the estimator is another"),
+        (r"algorithm\.rlsd\..*", not algorithm.rlsd.enable, "rlsd.enable is false"),
+        (r"algorithm\.sdar\..*", not algorithm.sdar.enable, "sdar.enable is false"),
+        (r".*\.skill_all", not (algorithm.rlsd.skills_dir or algorithm.sdar.skills_dir), "there is no skills_dir"),
+        (r"worker\.critic\..*", not has_critic, "there is no critic"),
+        (r"algorithm\.lam|trainer\.critic_warmup", algorithm.adv_estimator != "gae", "the estimator is not gae"),
+        (r"algorithm\.webrl\..*", not webrl, "the estimator is not webrl"),
+        (r".*\.(clip_ratio_.*|cliprange_value|critic\.loss_avg_mode)", webrl, "webrl has losses of its own"),
         (r"algorithm\.gamma", not discounts, f"{algorithm.adv_estimator} does not discount"),
         (r"algorithm\.(use_)?kl_.*|worker\.ref\..*", not config.uses_kl, "KL is off"),
         (r"worker\.ref\..*", config.uses_kl and actor.model.lora.rank, "LoRA's reference is the actor itself"),
         (r"algorithm\.kl_type", config.uses_kl and algorithm.use_kl_loss, "the KL loss has a fixed weight"),
         (r"algorithm\.kl_(horizon|target)", config.uses_kl and algorithm.kl_type == "fixed", "kl_type is fixed"),
         (r"algorithm\.filter_.*", not algorithm.online_filtering, "online_filtering is off"),
-        (r"algorithm\.importance_cap", not algorithm.importance_correction, "importance_correction is off"),
+        (r"algorithm\.importance_cap", not config.corrects_for_engine, "importance_correction is off"),
         (r"worker\.actor\.tau_.*", actor.loss_type != "sapo" and not custom_loss, "the loss is not sapo"),
         (r"worker\.actor\.clip_.*", actor.loss_type == "sapo", "sapo does not clip"),
         (r"worker\.actor\.model\.lora\..*", not actor.model.lora.rank, "lora.rank is 0"),

@@ -4,11 +4,14 @@ import importlib.util
 import os
 import subprocess
 
-from easyr1.config.checks import no_effect, rank_contradictions
+from easyr1.config.checks import no_effect, rank_contradictions, trained_models
 from easyr1.config.schema import Config, Dtype
 
-_GPU_KEYS = r"worker\.(actor|ref)\.(offload\..*|fsdp\.enable_cpu_offload)|worker\.rollout\.gpu_memory_utilization"
-_RANK_KEYS = r"trainer\.(nnodes|n_gpus_per_node)|worker\.(actor\.ulysses_size|rollout\.tensor_parallel_size)"
+_GPU_KEYS = (
+    r"worker\.(actor|critic|ref)\.(offload\..*|fsdp\.enable_cpu_offload)|worker\.rollout\.gpu_memory_utilization"
+)
+_RANK_KEYS = r"trainer\.(nnodes|n_gpus_per_node)|synchronizer\..*|"
+_RANK_KEYS += r"worker\.(hybrid_engine|.*\.ulysses_size|rollout\.(tensor_parallel_size|engine_num))"
 _VLLM_KEYS = (
     r"worker\.rollout\.(tensor_parallel_size|enforce_eager|enable_chunked_prefill|max_model_len|disable_log_stats)"
 )
@@ -42,7 +45,8 @@ def fit_to_machine(config: Config, notes: list[str], check: bool) -> list[str]:
             reason = "there is no GPU and one CPU worker runs (with trainer.device=cpu they count CPU workers)"
             found.append(no_effect(config, _RANK_KEYS, reason))
             trainer.nnodes = trainer.n_gpus_per_node = 1
-            config.worker.actor.ulysses_size = rollout.tensor_parallel_size = 1
+            config.worker.actor.ulysses_size = config.worker.critic.ulysses_size = rollout.tensor_parallel_size = 1
+            config.worker.hybrid_engine = True
     if trainer.device == "cpu":
         found.append(no_effect(config, _GPU_KEYS, "this run uses no GPU"))
     if not trainer.n_gpus_per_node:
@@ -82,8 +86,9 @@ def _choose_dtypes(config: Config) -> None:
     worker = config.worker
     native: Dtype = "bf16" if config.trainer.device == "cuda" else "fp32"
     actor, ref = worker.actor.fsdp, worker.ref.fsdp
-    actor.mp_param_dtype = actor.mp_param_dtype or native
-    actor.torch_dtype = actor.torch_dtype or "fp32"
+    for trained in trained_models(config).values():
+        trained.fsdp.mp_param_dtype = trained.fsdp.mp_param_dtype or native
+        trained.fsdp.torch_dtype = trained.fsdp.torch_dtype or "fp32"
     # Following the actor makes the KL start at exactly zero.
     ref.mp_param_dtype = ref.mp_param_dtype or actor.mp_param_dtype
     ref.torch_dtype = ref.torch_dtype or ref.mp_param_dtype

@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from easyr1.config.checks import contradictions, missing_values, unused_keys
 from easyr1.config.fields import fill, leaves
 from easyr1.config.hardware import fit_to_machine
+from easyr1.config.implied import imply_keys
 from easyr1.config.paths import locate_files
 from easyr1.config.schema import Config
 from easyr1.messages import UserError, listing, warn_once
@@ -43,8 +44,7 @@ def build_config(
     else:
         values, folder, name = _read_yaml(Path(source).expanduser()), Path(source).expanduser().parent, str(source)
     config, faults = parse_values(values, overrides)
-    if style := config.worker.actor.optim.warmup_style:
-        config.worker.actor.optim.lr_scheduler_type = style
+    imply_keys(config, values)
 
     # A faulty key holds its default now, so whatever else mentions it would only mislead.
     later = [*missing_values(config), *locate_files(config, folder), *contradictions(config)]
@@ -63,8 +63,8 @@ def parse_values(values: dict[str, Any], overrides: Sequence[str] = ()) -> tuple
     """The config, and a message for each key that is unknown or ill-typed. Nothing else is checked or resolved."""
     config = Config()
     faults = _apply_overrides(values, overrides)
-    values = _interpolate(values, faults)
-    return config, faults | fill(config, values)
+    resolved = _interpolate(values, faults)
+    return config, faults | fill(config, resolved)
 
 
 def _names(message: str, key: str) -> bool:

@@ -41,7 +41,8 @@ def locate_files(config: Config, config_folder: Path) -> list[str]:
     def model(key: str, path: str) -> str:
         return path if not find(path) and _HUB_ID.fullmatch(path) else str(Path(require(key, path)).absolute())
 
-    data, actor = config.data, config.worker.actor
+    data, actor, webrl = config.data, config.worker.actor, config.algorithm.webrl
+    webrl.replay_files = [require("algorithm.webrl.replay_files", each) for each in webrl.replay_files if each]
     data.train_files = [table("data.train_files", each) for each in data.train_files if each]
     if isinstance(data.val_files, dict):
         data.val_files = {name: table("data.val_files", each) for name, each in data.val_files.items()}
@@ -56,7 +57,17 @@ def locate_files(config: Config, config_folder: Path) -> list[str]:
         ("worker.actor", actor, "loss_type", function),
         ("worker.actor.model", actor.model, "model_path", model),
         ("worker.actor.model", actor.model, "tokenizer_path", model),
+        ("worker.critic.model", config.worker.critic.model, "model_path", model),
+        ("worker.critic.model", config.worker.critic.model, "tokenizer_path", model),
+        ("algorithm.webrl", webrl, "proposer", function),
         ("worker.reward", config.worker.reward, "reward_function", function),
+        ("worker.agent", config.worker.agent, "environment", function),
+        ("worker.agent", config.worker.agent, "workflow", function),
+        *(
+            (f"algorithm.{method}", getattr(config.algorithm, method), name, require)
+            for method in ("rlsd", "sdar")
+            for name in ("skills_dir", "hint_template")
+        ),
         ("trainer", config.trainer, "load_checkpoint_path", require),
     ):
         value = getattr(section, name)

@@ -7,7 +7,18 @@ from typing import Any, Literal
 Dtype = Literal["fp32", "bf16", "fp16"]
 LoggerName = Literal["console", "file", "wandb", "tensorboard", "mlflow", "swanlab"]
 
-ESTIMATORS = ("grpo", "dr_grpo", "grpo_passk", "rloo", "remax", "reinforce_plus_plus", "ema_grpo")
+ESTIMATORS = (
+    "grpo",
+    "dr_grpo",
+    "grpo_passk",
+    "rloo",
+    "remax",
+    "reinforce_plus_plus",
+    "ema_grpo",
+    "multi_step_grpo",
+    "gae",
+    "webrl",
+)
 LOSSES = ("default", "gspo", "gspo_token", "cispo", "sapo")
 
 
@@ -33,6 +44,7 @@ class DataConfig:
     filter_overlong_prompts: bool = key(True, "Drop longer prompts. If false, their text is shortened.")
     filter_overlong_prompts_workers: int = key(16, "Most parallel readers in the scan before step 1.", least=1)
     rollout_batch_size: int = key(512, "Prompts per step.", least=1)
+    train_batch_size: int | None = key(None, "Turns per step, in whole groups. It beats the prompts per step.", least=1)
     mini_rollout_batch_size: int | None = key(None, "Most prompts per generation round.", least=1)
     val_batch_size: int = key(-1, "Validation prompts in memory at once. -1: as many as a training step has.", least=-1)
     shuffle: bool = key(True, "Shuffle the training rows in each epoch.")
@@ -48,10 +60,56 @@ class DataConfig:
 
 
 @dataclass
+class MultiStepConfig:
+    baseline: Literal["episode", "turn"] = key("episode", "What has one vote in a group's mean and deviation.")
+    invalid_action_penalty: float = key(0.0, "Taken off the score for each invalid action.", least=0)
+    enable_step_norm: bool = key(False, "Divide an episode's advantage by its number of turns.")
+
+
+@dataclass
+class TeacherConfig:
+    enable: bool = key(False, "Learn from the actor itself, as it scores the responses after reading a hint.")
+    skills_dir: str | None = key(None, "The hint: a folder of Markdown files and their `skill_mapping.json`.")
+    skill_all: bool = key(False, "Show every skill, not only the general ones and the task type's.")
+    hint_template: str | None = key(None, "The hint: a Jinja file that sees every column of the row.")
+
+
+@dataclass
+class RlsdConfig(TeacherConfig):
+    rlsd_lambda: float = key(0.5, "Share of the advantage that the teacher reweights, at first.", least=0, most=1)
+    clip_eps: float = key(0.2, "The weight is clipped at 1 plus or minus this.", least=0, most=1)
+    warmdown_steps: int = key(50, "Steps over which the share falls to zero. 0: it stays.", least=0)
+
+
+@dataclass
+class SdarConfig(TeacherConfig):
+    sdar_coef: float = key(0.1, "Weight of the distillation term.", least=0)
+    gate_beta: float = key(5.0, "Sharpness of its gate.", least=0)
+
+
+@dataclass
+class WebRlConfig:
+    beta: float = key(0.5, "The policy moves toward its start times exp(advantage / beta).", above=0)
+    lam: float = key(
+        0.5, "Weight of the next step's value in the advantage. The outcome has the rest.", least=0, most=1
+    )
+    success_threshold: float = key(0.5, "An episode succeeded if its reward is at least this.")
+    replay_files: list[str] = key([], "JSONL files of successful trajectories that the replay buffer starts from.")
+    replay_size: int = key(100000, "Steps in the buffer. The oldest trajectories go first.", least=0)
+    replay_ratio: float = key(2.0, "Most replayed steps per fresh one.", least=0)
+    replay_low: float = key(0.5, "A step is replayed if the actor's confidence in it is above this.", least=0, most=1)
+    replay_high: float = key(0.95, "And at most this.", least=0, most=1)
+    proposer: str | None = key(None, "`file.py:fn` that makes new rows from the last phase's failures.")
+    proposer_kwargs: dict[str, Any] = key({}, "Keyword arguments for it.")
+    value_low: float = key(0.05, "A new row stays if the critic values its start at this or more.", least=0, most=1)
+    value_high: float = key(0.75, "And at most this.", least=0, most=1)
+
+
+@dataclass
 class AlgorithmConfig:
     adv_estimator: str = key("grpo", f"One of {', '.join(ESTIMATORS)}, or `file.py:fn`.")
-    gamma: float = key(1.0, "Discount per token, for `reinforce_plus_plus`.", least=0, most=1)
-    lam: float = key(1.0, "GAE's lambda. It needs a critic.", least=0, most=1)
+    gamma: float = key(1.0, "Discount per token, for `gae` and `reinforce_plus_plus`.", least=0, most=1)
+    lam: float = key(1.0, "GAE's lambda.", least=0, most=1)
     disable_kl: bool = key(False, "No reference model and no KL of either kind.")
     use_kl_loss: bool = key(False, "Add KL to the loss instead of subtracting it from the reward.")
     kl_penalty: Literal["kl", "abs", "mse", "low_var_kl", "full"] = key("kl", "The form of the KL term.")
@@ -66,6 +124,10 @@ class AlgorithmConfig:
     filter_key: str = key("overall", "The score that filtering reads.")
     filter_low: float = key(0.01, "Lower bound of the filter.")
     filter_high: float = key(0.99, "Upper bound of the filter.")
+    multi_step: MultiStepConfig = field(default_factory=MultiStepConfig)
+    rlsd: RlsdConfig = field(default_factory=RlsdConfig)
+    sdar: SdarConfig = field(default_factory=SdarConfig)
+    webrl: WebRlConfig = field(default_factory=WebRlConfig)
 
 
 @dataclass
@@ -78,7 +140,7 @@ class LoraConfig:
 
 @dataclass
 class ModelConfig:
-    model_path: str = key("", "Folder or Hub id of the model. Required for the actor.")
+    model_path: str = key("", "Folder or Hub id of the model. Required. The critic's defaults to the actor's.")
     tokenizer_path: str | None = key(None, "Tokenizer and processor, if not the model's own.")
     override_config: dict[str, Any] = key({}, "Fields of the model's `config.json` to replace.")
     enable_gradient_checkpointing: bool = key(True, "Recompute activations in the backward pass.")
@@ -123,7 +185,7 @@ class OffloadConfig:
 @dataclass
 class TrainedModelConfig:
     strategy: Literal["fsdp"] = key("fsdp", "FSDP2 is the only strategy.")
-    global_batch_size: int = key(256, "Prompts per optimizer step.", least=1)
+    global_batch_size: int = key(256, "Prompts per optimizer step. The critic's defaults to the actor's.", least=1)
     micro_batch_size_per_device_for_update: int = key(4, "Full-length sequences that fit a training pass.", least=1)
     micro_batch_size_per_device_for_experience: int = key(16, "The same, for passes without gradients.", least=1)
     max_tokens_per_pack: int | None = key(None, "Tokens per device in a pass. It beats both sizes above.", least=1)
@@ -194,6 +256,7 @@ class RolloutConfig:
         "Stop when the mean engine-learner gap passes this for 3 steps. Default: 0.01 in fp32, else 0.15.",
         above=0,
     )
+    engine_num: int = key(1, "Engines with GPUs of their own, if `hybrid_engine` is false.", least=1)
     tensor_parallel_size: int = key(1, "vLLM: ranks per engine.", least=1)
     enforce_eager: bool = key(False, "vLLM: no CUDA graphs.")
     enable_chunked_prefill: bool = key(False, "vLLM: true forces chunked prefill. False leaves the choice to vLLM.")
@@ -204,7 +267,7 @@ class RolloutConfig:
 
 @dataclass
 class RewardConfig:
-    reward_function: str = key("", "`file.py:fn`. The function's name defaults to `main`. Required.")
+    reward_function: str = key("", "`file.py:fn`. The function's name defaults to `main`. Only agents need none.")
     reward_function_kwargs: dict[str, Any] = key({}, "Keyword arguments for it.")
     reward_type: Literal["batch", "sequential"] | None = key(None, "Beats the script's `REWARD_TYPE`.")
     skip_special_tokens: bool = key(True, "Leave special tokens out of the response's text.")
@@ -214,13 +277,46 @@ class RewardConfig:
 
 
 @dataclass
+class AgentConfig:
+    environment: str | None = key(None, "`file.py:Class`, with `reset` and `step`.")
+    workflow: str | None = key(None, "`file.py:fn`, as `async def fn(task, client)`.")
+    kwargs: dict[str, Any] = key({}, "Keyword arguments for the class or the function.")
+    history: int | None = key(None, "Earlier steps that an environment's prompt shows. Unset: a growing chat.", least=0)
+    max_turns: int = key(10, "Model calls in an episode.", least=1)
+    max_timeout: float = key(900.0, "Seconds for one attempt at an episode, generation included.", above=0)
+    max_retry_times: int = key(2, "Further attempts at an episode that raised, hung or crashed.", least=0)
+    runner_per_model: int = key(2, "Processes that run episodes, per engine.", least=1)
+    episodes_per_runner: int = key(64, "Episodes that one process runs at once.", least=1)
+    tool_call_parser: Literal["hermes"] | None = key(None, "Turn `<tool_call>` blocks into `tool_calls`.")
+    reasoning_parser: Literal["deepseek_r1"] | None = key(None, "Turn text before `</think>` into `reasoning_content`.")
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.environment or self.workflow)
+
+
+@dataclass
 class WorkerConfig:
-    hybrid_engine: bool = key(True, "The engine shares the actor's GPUs. False is refused.")
+    hybrid_engine: bool = key(True, "The engines share the actor's GPUs. If false, they get some of their own.")
     actor: ActorConfig = field(default_factory=ActorConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
     ref: RefConfig = field(default_factory=RefConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    agent: AgentConfig = field(default_factory=AgentConfig)
+
+
+@dataclass
+class SynchronizerConfig:
+    sync_interval: int = key(1, "Steps between weight syncs.", least=1)
+    sync_offset: int = key(0, "Steps by which generation runs ahead of training.", least=0)
+    sync_style: Literal["fixed", "dynamic_by_explorer", "dynamic_by_trainer"] = key("fixed", "Who decides on a sync.")
+    sync_method: Literal["nccl", "checkpoint"] = key("nccl", "A broadcast (gloo on a CPU), or files in the run folder.")
+    sync_timeout: float = key(1200.0, "Seconds for a sync, before the engines count as lost.", above=0)
+
+    @property
+    def max_staleness(self) -> int:
+        return self.sync_offset + self.sync_interval - 1
 
 
 @dataclass
@@ -236,7 +332,7 @@ class TrainerConfig:
     collective_timeout: float = key(600.0, "Seconds that a rank waits for the others before the run ends.", above=0)
     max_restarts: int = key(0, "Times to restart dead workers from the last checkpoint.", least=0)
     max_try_make_batch: int = key(20, "Filtering gives up after drawing this many batches. 0 or less: never.")
-    critic_warmup: int = key(0, "First step that updates the actor. It needs a critic.", least=0)
+    critic_warmup: int = key(0, "First step that updates the actor, with `gae`.", least=0)
     val_freq: int = key(-1, "Validate every so many steps. The last step always validates.")
     val_before_train: bool = key(True, "Validate before step 1.")
     val_only: bool = key(False, "Validate and stop.")
@@ -246,6 +342,7 @@ class TrainerConfig:
     save_every_minutes: float | None = key(None, "Also save when this long has passed since the last save.", above=0)
     save_limit: int = key(-1, "Checkpoints to keep. The newest and the best always stay. -1: all.")
     save_model_only: bool = key(False, "Leave the optimizer's state out.")
+    export_every_save: bool = key(False, "Leave a transformers model in every checkpoint, not only the last.")
     save_checkpoint_path: str | None = key(None, "The run folder. Default: `checkpoints/<project>/<experiment>`.")
     load_checkpoint_path: str | None = key(None, "A `global_step_N` folder to continue from.")
     find_last_checkpoint: bool = key(True, "Continue from the run folder's newest checkpoint.")
@@ -258,6 +355,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     worker: WorkerConfig = field(default_factory=WorkerConfig)
+    synchronizer: SynchronizerConfig = field(default_factory=SynchronizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
 
     @property
@@ -265,9 +363,30 @@ class Config:
         return self.trainer.nnodes * (self.trainer.n_gpus_per_node or 1)
 
     @property
+    def engine_ranks(self) -> int:
+        """Those that generate."""
+        rollout = self.worker.rollout
+        return self.world_size if self.worker.hybrid_engine else rollout.engine_num * rollout.tensor_parallel_size
+
+    @property
+    def learner_ranks(self) -> int:
+        """Those that train."""
+        return self.world_size - (0 if self.worker.hybrid_engine else self.engine_ranks)
+
+    @property
     def run_folder(self) -> str:
         trainer = self.trainer
         return trainer.save_checkpoint_path or f"checkpoints/{trainer.project_name}/{trainer.experiment_name}"
+
+    @property
+    def corrects_for_engine(self) -> bool:
+        """Stale samples always are."""
+        may_be_stale = not self.worker.hybrid_engine and self.synchronizer.max_staleness > 0
+        return self.algorithm.importance_correction or may_be_stale
+
+    @property
+    def uses_critic(self) -> bool:
+        return self.algorithm.adv_estimator in ("gae", "webrl") and not self.trainer.val_only
 
     @property
     def uses_kl(self) -> bool:

@@ -1,5 +1,6 @@
 """Any medium as upright RGB pictures, through Pillow."""
 
+import io
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -28,8 +29,8 @@ _UPRIGHT = {  # by EXIF orientation; 5 to 8 swap the sides
 
 
 @contextmanager
-def _open(blob: Blob) -> Iterator[Image.Image]:
-    with blob.open() as file:
+def _open(blob: Blob | bytes) -> Iterator[Image.Image]:
+    with io.BytesIO(blob) if isinstance(blob, bytes) else blob.open() as file:
         try:
             image = Image.open(file, formats=_FORMATS)
         except UnidentifiedImageError as error:
@@ -54,7 +55,7 @@ def read_size(blob: Blob) -> Size:
         return Size(image.height, image.width) if _orientation(image) >= 5 else Size(*image.size)
 
 
-def read_image(blob: Blob) -> Image.Image:
+def read_image(blob: Blob | bytes) -> Image.Image:
     with _open(blob) as image:
         turn = _UPRIGHT.get(_orientation(image))
         picture = _to_rgb(image)

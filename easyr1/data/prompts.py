@@ -9,11 +9,13 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
+from easyr1.config.schema import DataConfig
 from easyr1.data.faults import BadRow, reason
-from easyr1.data.images import read_pictures
+from easyr1.data.geometry import limit_size
+from easyr1.data.images import read_image, read_pictures
 from easyr1.messages import warn_once
 from easyr1.models.prompt_format import PromptError, PromptFormat
-from easyr1.records import LocalPixels, MediaRef, MediaShape, Medium, Pixels, Prompt, Task
+from easyr1.records import LocalPixels, MediaRef, MediaShape, Medium, Pixels, Prompt, Size, Task
 
 RETRY_PAUSES = (0.1, 0.4)  # seconds
 DEADLINE_SECONDS = 60.0  # for a medium, retries included
@@ -40,13 +42,33 @@ def build_prompt(
                 f"{task.location}: {ref.source} ends before its header says. Such clips are used as far as they go.",
                 topic="short clip",
             )
-        digest = xxhash.xxh3_128(repr(shape).encode())
-        digest.update(frames.data)
-        media[ref] = Medium(digest.hexdigest(), ref.original_size, shape, store(frames))
+        media[ref] = Medium(_digest(frames, shape), ref.original_size, shape, store(frames))
     try:
         return prompt_format.build(prompt_format.render(task.messages), [media[ref] for ref in task.media])
     except PromptError as error:
         raise RowError(f"{task.location}: {error}") from error
+
+
+def image_medium(
+    data: bytes,
+    config: DataConfig,
+    prompt_format: PromptFormat,
+    store: Callable[[np.ndarray], Pixels],
+    beside_video: bool = False,
+) -> Medium:
+    """An image that no row holds, such as an agent's observation, sized as a row's would be."""
+    picture = read_image(data)
+    original = Size(*picture.size)
+    limited = limit_size(original, config.resize_size, config.min_pixels, config.max_pixels)
+    shape = MediaShape("image", prompt_format.fit("image", limited, beside_video))
+    frames = np.asarray(picture.resize(shape.size, prompt_format.resample))[None]
+    return Medium(_digest(frames, shape), original, shape, store(frames))
+
+
+def _digest(frames: np.ndarray, shape: MediaShape) -> str:
+    digest = xxhash.xxh3_128(repr(shape).encode())
+    digest.update(frames.data)
+    return digest.hexdigest()
 
 
 def _decode_in_time(ref: MediaRef, prompt_format: PromptFormat) -> _Decoded:

@@ -33,8 +33,8 @@ class Draft:
 
 
 class RowReader:
-    def __init__(self, config: DataConfig, model_takes: Collection[MediaKind]) -> None:
-        self.config = config
+    def __init__(self, config: DataConfig, model_takes: Collection[MediaKind], needs_answer: bool = True) -> None:
+        self.config, self.needs_answer = config, needs_answer
         self.template = PromptTemplate(config.format_prompt) if config.format_prompt else None
         self._media_keys: dict[MediaKind, str] = {"image": config.image_key, "video": config.video_key}
         self._is_text_model = not model_takes
@@ -44,7 +44,8 @@ class RowReader:
     def read(self, row: Row) -> Draft:
         inline: dict[str, list[Any]] = {"image": [], "video": []}
         turns = _turns(self._required(row, "prompt_key"), inline)
-        answer = _ground_truth(self._required(row, "answer_key"))
+        has_answer = self.needs_answer or not is_empty(row.get(self.config.answer_key))
+        answer = _ground_truth(self._required(row, "answer_key")) if has_answer else ""
         if self.template:
             last = max(index for index, (role, _) in enumerate(turns) if role == "user")
             turns[last] = ("user", self.template.render(turns[last][1], row))
@@ -108,6 +109,11 @@ class RowReader:
         options = row["options"]
         if not all(str(each) in prompt for each in entries([*options.values()] if type(options) is dict else options)):
             warn_once("Rows have an 'options' column that the model never sees. Use it in data.format_prompt.")
+
+
+def chat_messages(prompt: Any) -> list[Message]:
+    """A prompt as a row would give it, with markers for its media."""
+    return [{"role": role, "content": _parts(text)} for role, text in _turns(prompt, {"image": [], "video": []})]
 
 
 def _turns(cell: Any, inline: dict[str, list[Any]]) -> list[tuple[str, str]]:

@@ -64,7 +64,7 @@ class Scanner:
         self._transform: Callable[[Row], Any] | None = None
         if data.row_transform:
             self._transform = Plugin.read(data.row_transform, "data.row_transform").load()
-        self.reader = RowReader(data, prompt_format.placeholders)
+        self.reader = RowReader(data, prompt_format.placeholders, needs_answer=not config.worker.agent.enabled)
 
     def scan(self, name: str, entries: list[str]) -> Findings:
         found = Findings(name)
@@ -92,7 +92,7 @@ class Scanner:
         found.columns |= columns
         if found.rows == rows_before:
             raise UserError(f"{table.place} has no rows")
-        for key in ("prompt_key", "answer_key"):
+        for key in ("prompt_key", *["answer_key"] * self.reader.needs_answer):
             if columns and (column := getattr(data, key)) not in columns:
                 del found.row_faults[faults_before:]  # every row has this one fault
                 found.table_faults.append(

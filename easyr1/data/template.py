@@ -28,29 +28,30 @@ def _printable(value: Any) -> Any:
 
 
 class PromptTemplate:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, key: str = "data.format_prompt") -> None:
+        self.key = key
         environment = ImmutableSandboxedEnvironment(undefined=_Absent, finalize=_printable)
         try:
             tree = environment.parse(Path(path).expanduser().read_text(encoding="utf-8-sig").strip())
             self.variables = meta.find_undeclared_variables(tree)
             self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
-            raise UserError(f"data.format_prompt: {path} line {error.lineno}: {error.message}") from error
+            raise UserError(f"{key}: {path} line {error.lineno}: {error.message}") from error
         except (OSError, UnicodeError) as error:
-            raise UserError(f"data.format_prompt: cannot read {path} as UTF-8 text: {reason(error)}") from error
+            raise UserError(f"{key}: cannot read {path} as UTF-8 text: {reason(error)}") from error
         self._optional = set(_guarded_names(tree))
 
     def render(self, content: str, row: Row) -> str:
         try:
             return self._template.render({**row, "content": content})
         except Exception as error:  # a template is a program, and can raise anything
-            raise BadRow(f"data.format_prompt fails on it: {reason(error)}") from error
+            raise BadRow(f"{self.key} fails on it: {reason(error)}") from error
 
     def unknown_variables(self, columns: Collection[str]) -> list[str]:
         """A fault for each variable that no row has."""
         known = dict.fromkeys(["content", *columns])
         return [
-            f"data.format_prompt uses {name!r}, which no row has. {nearest_column(name, known)}. "
+            f"{self.key} uses {name!r}, which no row has. {nearest_column(name, known)}. "
             f"If it is optional, test it with `{name} is defined`"
             for name in sorted(self.variables - self._optional - known.keys())
         ]

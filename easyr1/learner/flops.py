@@ -50,11 +50,11 @@ class FlopCounter:
         for trunk in pack.trunks:
             prompt = len(trunk.prompt.ids)
             total += prompt * self.per_token + prompt**2 / 2 * self.per_pair
-            for length in (len(branch.ids) for branch in trunk.branches):
+            for length in map(trunk.tokens_of, trunk.chains):
                 total += (length - 1) * (self.per_token + (prompt + length / 2) * self.per_pair)
-                total += length * self.per_response_token
+            total += sum(len(branch.ids) for branch in trunk.branches) * self.per_response_token
             if self.tower:
-                media_tokens = sum(self.tower.tokens(self.tower.whole(medium)) for medium in trunk.prompt.media)
+                media_tokens = sum(self.tower.tokens(self.tower.whole(medium)) for medium in trunk.media)
                 total += media_tokens * self.per_media_token
         return total
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -24,14 +24,17 @@ from easyr1.learner.sharding import GradientSync, reshard
 from easyr1.learner.weights import Weights
 from easyr1.models.adapter import tower_parameters
 from easyr1.models.attention import check_kernel
-from easyr1.models.head import ChunkedHead, Distribution, HeadInput, TokenScores
+from easyr1.models.head import ChunkedHead, Distribution, Head, HeadInput
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.source import DTYPES
 from easyr1.plugins import Plugin
 from easyr1.records import Branch, Trunk
 
-Role = Literal["actor", "reference"]
-BranchScores = list[list[np.ndarray]]  # [trunk][branch]: the fields of `TokenScores` as [tokens, 4]
+Trained = Literal["actor", "critic"]
+Role = Literal["actor", "critic", "reference"]
+BranchScores = list[
+    list[np.ndarray]
+]  # [trunk][branch]: the fields of `TokenScores` as [tokens, 4], or values as [tokens, 1]
 
 _CPU = torch.device("cpu")
 
@@ -46,21 +49,25 @@ class UpdateResult:
 
 
 class Learner:
+    predicts_values = False
+
     def __init__(
         self, config: Config, prompt_format: PromptFormat, ranks: Ranks, loss_plugin: Plugin | None = None
     ) -> None:
         self.config, self.ranks = config, ranks
         actor, rollout, algorithm = config.worker.actor, config.worker.rollout, config.algorithm
-        self.actor = load_policy(config, prompt_format, ranks, trainable=True)
+        self.actor = load_policy(config, prompt_format, ranks, trainable=True, values=self.predicts_values)
         if self.actor.tower:
             check_kernel(ranks.device, DTYPES[actor.fsdp.mp_param_dtype or "fp32"], self.actor.tower.adapter.head_dim)
         self.weights = Weights(self.actor, actor.model.lora)
         self.optimizer = Optimizer(self.weights.trainable, actor.optim)
-        self.objective = Objective(config, loss_plugin)
+        self.objective: Callable[[Pack, Tensor, Totals], tuple[Tensor, dict[str, Tensor]]] = Objective(
+            config, loss_plugin
+        )
         self.gradient_sync = GradientSync(self.actor, actor.fsdp)
         self.count_flops = FlopCounter(self.actor)
         banned = torch.tensor(prompt_format.banned_ids, dtype=torch.long, device=ranks.device)
-        self.head = ChunkedHead(
+        self.head: Head = ChunkedHead(
             Distribution(rollout.temperature or 1.0, banned, rollout.top_k, rollout.top_p),
             entropy_gradient=bool(algorithm.entropy_coef),
             compile=actor.use_torch_compile and ranks.device.type == "cuda",
@@ -82,7 +89,7 @@ class Learner:
 
     @torch.no_grad()
     def evaluate(self, trunks: list[Trunk], role: Role) -> BranchScores:
-        with_kl = role == "actor" and self.needs_full_kl and not self.objective.has_kl_loss
+        with_kl = role == "actor" and self.needs_full_kl and not self.config.algorithm.use_kl_loss
         scores: dict[Branch, Tensor] = {}
         with self._on_device(reference=role == "reference" or with_kl):
             for pack, _ in self._packs(trunks, training=False):
@@ -109,7 +116,7 @@ class Learner:
     def accumulate_gradients(self, trunks: list[Trunk], totals: Totals) -> UpdateResult:
         """Leaves the mini-batch's clipped gradient on the weights."""
         actor = self.config.worker.actor
-        with_kl = self.needs_full_kl and self.objective.has_kl_loss
+        with_kl = self.needs_full_kl and self.config.algorithm.use_kl_loss
         # In fp16, a mean over many tokens would underflow in the backward pass.
         loss_scale = max(1.0, totals.tokens / 64) if actor.fsdp.mp_param_dtype == "fp16" else 1.0
         sums: dict[str, Any] = defaultdict(float)
@@ -121,7 +128,7 @@ class Learner:
                 result = self.actor(pack, self.head, self._run_reference(pack, None) if with_kl else None)
                 loss, metrics = result.sum() * 0, dict[str, Tensor]()
                 if is_real:
-                    loss, metrics = self.objective(pack, TokenScores(*result.unbind(1)), totals)
+                    loss, metrics = self.objective(pack, result, totals)
                 (loss * (loss_scale * self.ranks.size)).backward()  # FSDP averages over ranks, and we need the sum
                 scores |= _by_branch(pack, result.detach())
                 for name, value in metrics.items():
@@ -146,10 +153,10 @@ class Learner:
         return [(pack, True) for pack in packs] + [(filler_pack(), False)] * fillers
 
     def _tokens_run(self, trunk: Trunk) -> int:
-        return trunk.tokens + (0 if self.actor.tower else len(trunk.prompt.ids) * (len(trunk.branches) - 1))
+        return trunk.tokens if self.actor.tower else trunk.unshared_tokens
 
     @torch.no_grad()
-    def _run_reference(self, pack: Pack, head: ChunkedHead | None) -> Any:
+    def _run_reference(self, pack: Pack, head: Head | None) -> Any:
         with nullcontext() if self.reference else lora.without_adapters(self.actor):
             result = (self.reference or self.actor)(pack, head)
         return result if head else HeadInput(*result)

@@ -18,17 +18,23 @@ from easyr1.models.source import DTYPES, empty_model, load_pretrained
 from easyr1.models.tower import FeatureCache, Tower
 
 
-def load_policy(config: Config, prompt_format: PromptFormat, ranks: Ranks, trainable: bool) -> Policy:
-    """The actor, or with `trainable` false the reference."""
+def load_policy(
+    config: Config, prompt_format: PromptFormat, ranks: Ranks, trainable: bool, values: bool = False
+) -> Policy:
+    """The actor, or with `trainable` false the reference. With `values`, its head has one output and starts at zero."""
     settings = config.worker.actor.model
     fsdp = config.worker.actor.fsdp if trainable else config.worker.ref.fsdp
     stored, computed = DTYPES[fsdp.torch_dtype or "fp32"], DTYPES[fsdp.mp_param_dtype or "fp32"]
-    model = empty_model(settings, stored)
+    model = empty_model(settings, stored, tied=not values)
+    if values:
+        width = model.get_output_embeddings().in_features
+        model.set_output_embeddings(nn.Linear(width, 1, bias=False, device="meta"))
     frozen = set(tower_parameters(model)) if settings.freeze_vision_tower else set()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trainable and name not in frozen)
     if trainable and settings.lora.rank:
         lora.add_adapters(model, settings.lora, frozen)
+        model.get_output_embeddings().requires_grad_(values)
     for parameter in model.parameters():  # a weight that never moves needs no master copy
         parameter.data = parameter.data.to(computed if trainable and not parameter.requires_grad else stored)
     if trainable and settings.enable_gradient_checkpointing and model.supports_gradient_checkpointing:
@@ -52,7 +58,7 @@ def load_policy(config: Config, prompt_format: PromptFormat, ranks: Ranks, train
     if sharded:
         shard(policy, fsdp, unsharded)
     _allocate(policy, on_cpu=fsdp.enable_cpu_offload, sharded=sharded)
-    _fill(policy, config, fsdp)
+    _fill(policy, config, fsdp, blank=model.get_output_embeddings().weight if values else None)
     return policy
 
 
@@ -87,7 +93,7 @@ def move_unsharded(policy: nn.Module, device: torch.device) -> None:
             tensor.data = tensor.data.to(device)
 
 
-def _fill(policy: Policy, config: Config, fsdp: FsdpConfig) -> None:
+def _fill(policy: Policy, config: Config, fsdp: FsdpConfig, blank: Tensor | None) -> None:
     ranks = policy.ranks
     from_rank_0 = fsdp.enable_rank0_init and ranks.size > 1
     source: dict[str, Tensor] = {}
@@ -96,7 +102,9 @@ def _fill(policy: Policy, config: Config, fsdp: FsdpConfig) -> None:
         source = dict(pretrained.named_parameters(remove_duplicate=False)) | dict(pretrained.named_buffers())
     for name, target in itertools.chain(policy.model.named_parameters(), policy.model.named_buffers()):
         name = lora.plain_name(name)
-        if lora.is_adapter(name):
+        if target is blank:
+            assign(target, torch.zeros(target.shape), ranks.device, from_rank_0=False)
+        elif lora.is_adapter(name):
             assign(target, lora.initial_adapter(name, target.shape, config.data.seed), ranks.device, from_rank_0=False)
         else:
             assign(target, source[name].detach() if source else None, ranks.device, from_rank_0)

@@ -1,5 +1,6 @@
 """The actor's loss on one pack."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,12 +8,15 @@ import torch
 from torch import Tensor
 
 from easyr1.algorithms.averaging import token_weight
+from easyr1.algorithms.distillation import gated_distillation
 from easyr1.algorithms.kl import sampled_kl
 from easyr1.algorithms.losses import LossInputs, make_loss
+from easyr1.algorithms.webrl import regression_loss
 from easyr1.config.schema import Config
 from easyr1.learner.packing import Pack
 from easyr1.models.head import TokenScores
 from easyr1.plugins import Plugin
+from easyr1.records import Branch
 
 
 class Totals(NamedTuple):
@@ -21,22 +25,33 @@ class Totals(NamedTuple):
     tokens: int
     responses: int
 
+    @classmethod
+    def of(cls, branches: list[Branch]) -> "Totals":
+        return cls(sum(len(branch.ids) for branch in branches), len(branches))
+
+
+def on_device(device: torch.device, values: np.ndarray) -> Tensor:
+    return torch.tensor(values).to(device, non_blocking=True)
+
+
+def token_weights(config: Config, lengths: np.ndarray, totals: Totals) -> np.ndarray:
+    mode, longest = config.worker.actor.loss_avg_mode, config.data.max_response_length
+    return np.repeat([np.float32(token_weight(mode, n, *totals, longest)) for n in lengths], lengths)
+
 
 class Objective:
     def __init__(self, config: Config, loss_plugin: Plugin | None) -> None:
         self.config, self.algorithm = config, config.algorithm
         self.policy_loss = make_loss(config.worker.actor, loss_plugin)
+        if self.algorithm.adv_estimator == "webrl":
+            self.policy_loss = partial(regression_loss, beta=self.algorithm.webrl.beta)
         self.has_kl_loss = config.uses_kl and self.algorithm.use_kl_loss
 
-    def __call__(self, pack: Pack, scores: TokenScores, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, pack: Pack, output: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
         """This pack's part of the mini-batch's loss and metrics. Over all packs they add up to means."""
-
-        def tensor(values: np.ndarray) -> Tensor:
-            return torch.tensor(values).to(scores.log_probs.device, non_blocking=True)
-
+        scores, tensor = TokenScores(*output.unbind(1)), partial(on_device, output.device)
         lengths = np.array([len(branch.ids) for branch in pack.branches])
-        mode, longest = self.config.worker.actor.loss_avg_mode, self.config.data.max_response_length
-        weights = tensor(np.repeat([np.float32(token_weight(mode, n, *totals, longest)) for n in lengths], lengths))
+        weights = tensor(token_weights(self.config, lengths, totals))
 
         if pack.branches[0].old_log_probs is None:  # the weights that sampled are the ones that just ran
             old_log_probs = scores.log_probs.detach()
@@ -48,7 +63,7 @@ class Objective:
         result = self.policy_loss(LossInputs(scores.log_probs, old_log_probs, advantages, sequences, tensor(lengths)))
 
         per_token = result.loss
-        if self.algorithm.importance_correction:
+        if self.config.corrects_for_engine:
             per_token = per_token * gap.exp().clamp(max=self.algorithm.importance_cap)
         loss = (weights * per_token).sum()
         metrics = {name: values.sum() / totals.tokens for name, values in result.metrics.items()}
@@ -62,4 +77,8 @@ class Objective:
             loss = loss + self.algorithm.kl_coef * metrics["kl_loss"]
         if self.algorithm.entropy_coef:
             loss = loss - self.algorithm.entropy_coef * (weights * scores.entropy).sum()
+        if (sdar := self.algorithm.sdar).enable:
+            term = gated_distillation(scores.log_probs, tensor(pack.per_token("teacher_log_probs")), sdar.gate_beta)
+            loss = loss + sdar.sdar_coef * term.loss.sum() / totals.tokens
+            metrics |= {name: values.sum() / totals.tokens for name, values in term.metrics.items()}
         return loss, {name: value.detach() for name, value in metrics.items()}

@@ -1,6 +1,10 @@
-"""Cutting trunks into micro-batches, and laying one out as `prompt A, A1 ... An, prompt B, B1 ...`."""
+"""Cutting trunks into micro-batches, and laying one out as `prompt A, A1 ... An, prompt B, B1 ...`.
+
+For an agent, A1 is a whole chain of turns, with what it observed between them. Only sampled tokens get a predictor.
+"""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -68,13 +72,15 @@ def flatten(pack: Pack, multiple: int = 1) -> FlatPack:
         positions.append(prompt.positions)
         segments.append(Segment(len(prompt.ids)))
         length += len(prompt.ids)
-        prompt_end = length - 1
-        for branch in trunk.branches:
-            fed = len(branch.ids) - 1  # the last token predicts nothing
-            predictors.append(np.r_[prompt_end, length : length + fed])
-            if fed:
-                ids.append(branch.ids[:-1])
-                positions.append(continued_positions(prompt, fed))
+        shared, prompt_end = len(prompt.ids), length - 1
+        for chain in trunk.chains:
+            last, response = trunk.prompt_of(chain[-1]), chain[-1].ids[:-1]  # the last token predicts nothing
+            for branch in chain:
+                places = len(trunk.prompt_of(branch).ids) - shared - 1 + np.arange(len(branch.ids))  # in the chain
+                predictors.append(np.where(places < 0, prompt_end, length + places))
+            if fed := trunk.tokens_of(chain) - 1:
+                ids += [last.ids[shared:], response]
+                positions += [last.positions[:, shared:], continued_positions(last, len(response))]
                 segments.append(Segment(fed, prompt_index))
                 length += fed
     if padding := -length % multiple:
@@ -86,13 +92,13 @@ def flatten(pack: Pack, multiple: int = 1) -> FlatPack:
 
 def plan_packs(trunks: list[Trunk], budget: Budget, padded: bool) -> list[Pack]:
     """First fit, largest first. On the padded path a pack holds rows of one prompt."""
-    parts = [part for trunk in trunks for part in _split(trunk, budget, padded)]
     if padded:
-        return [Pack([part]) for part in parts]
+        return [Pack([part]) for trunk in trunks for each in _by_prompt(trunk) for part in _split(each, budget, padded)]
+    parts = [part for trunk in trunks for part in _split(trunk, budget, padded)]
     packs: list[list[Trunk]] = []
     loads: list[tuple[int, int]] = []  # tokens and responses
     for part in sorted(parts, key=lambda part: -part.tokens):
-        tokens, responses = part.tokens, len(part.branches)
+        tokens, responses = part.tokens, len(part.chains)
         fits = (i for i, load in enumerate(loads) if budget.holds(load[0] + tokens, load[1] + responses))
         if (index := next(fits, len(packs))) == len(packs):
             packs.append([])
@@ -104,17 +110,28 @@ def plan_packs(trunks: list[Trunk], budget: Budget, padded: bool) -> list[Pack]:
 
 def _split(trunk: Trunk, budget: Budget, padded: bool) -> list[Trunk]:
     """Parts that each fit the budget. Each repeats the prompt, so there are as few as first fit finds."""
-    parts: list[Trunk] = []
-    for branch in sorted(trunk.branches, key=lambda branch: -len(branch.ids)):
+    parts: list[list[list[Branch]]] = []
+    for chain in sorted(trunk.chains, key=lambda chain: -trunk.tokens_of(chain)):
         for part in parts:
-            rows = len(part.branches) + 1
-            longest_row = len(trunk.prompt.ids) + len(part.branches[0].ids)
-            if budget.holds(rows * longest_row if padded else part.tokens + len(branch.ids), rows):
-                part.branches.append(branch)
+            rows, shared = len(part) + 1, len(trunk.prompt.ids)
+            if padded:
+                tokens = rows * (shared + trunk.tokens_of(part[0]))
+            else:
+                tokens = shared + sum(map(trunk.tokens_of, [*part, chain]))
+            if budget.holds(tokens, rows):
+                part.append(chain)
                 break
         else:
-            parts.append(Trunk(trunk.prompt, [branch]))
-    return parts
+            parts.append([chain])
+    return [Trunk(trunk.prompt, [branch for chain in part for branch in chain]) for part in parts]
+
+
+def _by_prompt(trunk: Trunk) -> list[Trunk]:
+    """Every turn under its own whole prompt."""
+    branches: dict[Prompt, list[Branch]] = defaultdict(list)
+    for branch in trunk.branches:
+        branches[trunk.prompt_of(branch)].append(branch)
+    return [Trunk(*each) for each in branches.items()]
 
 
 def filler_pack() -> Pack:

@@ -12,7 +12,7 @@ from easyr1.learner.packing import Pack, flatten
 from easyr1.learner.ranks import Ranks
 from easyr1.models.adapter import tower_parameters
 from easyr1.models.attention import Layout, PackedLayout
-from easyr1.models.head import ChunkedHead, HeadInput
+from easyr1.models.head import Head, HeadInput
 from easyr1.models.plain import padded_rows
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.tower import Tower
@@ -28,8 +28,8 @@ class Policy(nn.Module):
         self._trainable_tower = [name for name, each in tower_parameters(model).items() if each.requires_grad]
         self._checkpointed = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
 
-    def forward(self, pack: Pack, head: ChunkedHead | None, reference: HeadInput | None = None) -> Any:
-        """The fields of `TokenScores` as [response tokens, 4], or without a `head` the input to one."""
+    def forward(self, pack: Pack, head: Head | None, reference: HeadInput | None = None) -> Any:
+        """What the head makes of each response token, or without a `head` the input to one."""
         # These layers checkpoint only in training mode. Their children stay in evaluation mode, so dropout is off.
         for layer in self._checkpointed:
             layer.training = torch.is_grad_enabled()
@@ -58,7 +58,7 @@ class Policy(nn.Module):
         anchor = self._tower_anchor()
         embeddings = self.model.get_input_embeddings()(self._on_device(flat.ids[mine])) + anchor
         slots = features = None
-        if media := [medium for trunk in pack.trunks for medium in trunk.prompt.media]:
+        if media := [medium for trunk in pack.trunks for medium in trunk.media]:
             all_slots = np.flatnonzero(np.isin(flat.ids, self.format.feature_ids))
             features = local_features(tower, media, all_slots // length, group, embeddings.new_zeros(()) + anchor)
             slots = self._on_device(all_slots[all_slots // length == start // length] - start)

@@ -20,7 +20,7 @@ WHOLE_GRADIENT_SHARE = 0.1  # of a device's memory, up to which gradients stay u
 def needs_fsdp(config: Config, fsdp: FsdpConfig) -> bool:
     """One rank uses it too, for mixed precision or CPU offload."""
     offloads = fsdp.enable_cpu_offload and config.trainer.device == "cuda"
-    return config.world_size > 1 or fsdp.torch_dtype != fsdp.mp_param_dtype or offloads
+    return config.learner_ranks > 1 or fsdp.torch_dtype != fsdp.mp_param_dtype or offloads
 
 
 def shard(policy: Policy, fsdp: FsdpConfig, unsharded: set[nn.Parameter]) -> None:

@@ -10,6 +10,8 @@ from easyr1.learner.lora import is_adapter, plain_name
 from easyr1.learner.policy import Policy
 from easyr1.learner.sharding import gathered, local
 
+Manifest = list[tuple[str, torch.Size, torch.dtype]]
+
 
 class Weights:
     def __init__(self, policy: Policy, lora: LoraConfig) -> None:
@@ -30,6 +32,11 @@ class Weights:
 
     def to_save(self) -> dict[str, Tensor]:
         return dict(self.trainable) if self.lora.rank else self.parameters | self.buffers
+
+    def manifest(self, dtype: torch.dtype) -> Manifest:
+        """What `stream` yields, in its order."""
+        weights = [(name, each.shape, dtype) for name, each in self.parameters.items() if not is_adapter(name)]
+        return weights + [(name, each.shape, each.dtype) for name, each in self.buffers.items()]
 
     def stream(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Every weight, whole, one at a time, with any adapter folded in. All ranks must read it to the end.

@@ -58,6 +58,14 @@ class HeadInput(NamedTuple):
         return self.hidden[rows] if self.weight is None else self.hidden[rows] @ self.weight.T
 
 
+Head = Callable[[HeadInput, Tensor, HeadInput | None], Tensor]  # also takes the targets, and the reference's logits
+
+
+def value_head(head: HeadInput, targets: Tensor, reference: HeadInput | None = None) -> Tensor:
+    """[tokens, 1], in full precision."""
+    return head.hidden.float() if head.weight is None else head.hidden.float() @ head.weight.float().T
+
+
 def score_logits(logits: Tensor, targets: Tensor, distribution: Distribution, ref_logits: Tensor | None) -> Tensor:
     """The definition, in plain autograd: the fields of `TokenScores` stacked as [tokens, 4]."""
     log_probs = distribution.log_probs(logits)

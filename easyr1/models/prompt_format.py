@@ -25,6 +25,7 @@ class PromptFormat:
 
     frame_multiple = 1  # a video's frame count must be a multiple of this
     resample = Resampling.BICUBIC
+    can_extend = True  # `model_inputs` needs no text, so a prompt may hold ids that no text gives
 
     def __init__(self, processor: Any, model_config: Any, max_pixels: int | None = None, engine: str = "") -> None:
         self.processor = processor
@@ -50,22 +51,22 @@ class PromptFormat:
         """Length of a medium's expansion. Its edges may merge with the text around, so only `encode` is exact."""
         return len(self.tokenize(self.expansion(shape)))
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         """The chat template's text up to the assistant's turn, with one placeholder per medium."""
         for message in messages:
             for part in message["content"]:
                 if part["type"] != "text" and part["type"] not in self.placeholders:
                     raise PromptError(f"this model takes no {part['type']}s")
-        return self._apply_template(messages)
+        return self._apply_template(messages, tools)
 
-    def _apply_template(self, messages: list[Message]) -> str:
+    def _apply_template(self, messages: list[Message], tools: list[Any] | None) -> str:
         if not self.placeholders:  # text models' templates expect plain strings
             messages = [{**each, "content": "".join(part["text"] for part in each["content"])} for each in messages]
         # The tokenizer renders the same template, without the processor's work and warnings about media.
         template = self.processor.chat_template
         template = template["default"] if isinstance(template, dict) else template
         return self.tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=True
+            messages, tools, chat_template=template, tokenize=False, add_generation_prompt=True
         )
 
     def tokenize(self, text: str) -> list[int]:
@@ -100,6 +101,20 @@ class PromptFormat:
         ids = self.encode(text, shapes)
         return Prompt(text, ids, self.positions(ids, shapes), tuple(media))
 
+    def extend(self, prompt: Prompt, response: np.ndarray, text: str, media: Sequence[Medium]) -> Prompt:
+        """The prompt, the response's very ids, and then more rendered text with its media."""
+        shapes, all_media = [medium.shape for medium in media], (*prompt.media, *media)
+        ids = np.concatenate([prompt.ids, response, self.encode(text, shapes)])
+        unexpanded = [*self.unexpanded_ids(prompt), *response, *self.tokenize(self.unexpanded_text(text, shapes))]
+        whole = prompt.text + self.tokenizer.decode(response.tolist()) + text
+        positions = self.positions(ids, [medium.shape for medium in all_media])
+        return Prompt(whole, ids, positions, all_media, np.array(unexpanded, np.int64))
+
+    def prefixed(self, text: str, prompt: Prompt) -> Prompt:
+        """Plain text in front of a prompt. Only for the learner."""
+        ids = np.concatenate([np.array(self.tokenize(text), np.int64), prompt.ids])
+        return Prompt(text + prompt.text, ids, self.positions(ids, [each.shape for each in prompt.media]), prompt.media)
+
     @cached_property
     def feature_ids(self) -> list[int]:
         """Ids whose embeddings are replaced by media features."""
@@ -119,7 +134,16 @@ class PromptFormat:
 
     def vllm_prompt(self, prompt: Prompt) -> dict[str, Any]:
         """The prompt as vLLM takes it. vLLM expands the placeholders by itself."""
-        return {"prompt_token_ids": self.tokenize(prompt.text)}
+        return {"prompt_token_ids": self.unexpanded_ids(prompt)}
+
+    def unexpanded_ids(self, prompt: Prompt) -> list[int]:
+        if prompt.unexpanded_ids is not None:
+            return prompt.unexpanded_ids.tolist()
+        return self.tokenize(self.unexpanded_text(prompt.text, [medium.shape for medium in prompt.media]))
+
+    def unexpanded_text(self, text: str, shapes: Sequence[MediaShape]) -> str:
+        """A rendered text with the placeholders that vLLM expects."""
+        return text
 
     def vllm_weight(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         """A weight as vLLM takes it, which is as the model's files hold it."""

@@ -109,9 +109,11 @@ def load_pretrained(model: ModelConfig, dtype: torch.dtype | None = None) -> Any
     return loaded.eval()
 
 
-def empty_model(model: ModelConfig, dtype: torch.dtype) -> Any:
-    """The model on the meta device."""
+def empty_model(model: ModelConfig, dtype: torch.dtype, tied: bool = True) -> Any:
+    """The model on the meta device. With `tied` false, its head is never its embedding."""
     config = load_model_config(model)
+    if not tied:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with torch.device("meta"):
         return model_class(config).from_config(config, dtype=dtype, trust_remote_code=model.trust_remote_code).eval()
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from easyr1.records import MediaRef, Message, Task, Turn
+from easyr1.records import Episode, MediaRef, Message, Task, Turn
 
 RewardInput = dict[str, Any]
 RewardScore = dict[str, float]
@@ -29,6 +29,14 @@ def reward_input(task: Task, turn: Turn, step: int) -> RewardInput:
         "problem_id": task.id if row.get("problem_id") is None else row["problem_id"],
         "problem": row.get("problem_reserved_text") or _without_markers(row.get("problem")) or prompt.strip(),
     }
+
+
+def agent_fields(episode: Episode) -> RewardInput:
+    """What a reward gets beside the last turn, if an environment or a workflow played the episode."""
+    if episode.agent_scores is None:
+        return {}
+    turns = [{"observation": turn.observation, "response": turn.text, "valid": turn.valid} for turn in episode.turns]
+    return {"turns": turns, "agent_scores": episode.agent_scores}
 
 
 def _last_user_text(messages: list[Message]) -> str:

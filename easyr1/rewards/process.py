@@ -2,31 +2,23 @@
 
 import contextlib
 import json
-import os
 import pickle
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any
 
 from easyr1.config.schema import RewardConfig
+from easyr1.keeper import OUTSIDE_SIGNALS, start_kept
 from easyr1.messages import UserError
 from easyr1.plugins import Plugin
-from easyr1.rewards.keeper import OUTSIDE_SIGNALS
 from easyr1.rewards.scores import ContractError, Outcome
 
 IMPORT_SECONDS = 600.0  # a script may load a model
 EXIT_SECONDS = 1.0
-
-# With -P and the trainer's paths last, a `random.py` in the working folder cannot hide the standard library's.
-_BOOTSTRAP = """import sys
-sys.path += [path for path in dict.fromkeys(sys.argv[3:]) if path not in sys.path]
-from easyr1.rewards.keeper import main
-main(int(sys.argv[1]), int(sys.argv[2]))"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,21 +110,11 @@ class ScoringProcess:
         return code
 
     def _spawn(self) -> None:
-        paths = [os.path.abspath(path) for path in [*sys.path, "."]]
         with self._lock:
             if self._cancelled:
                 raise CancelledError
-            self._channel, theirs = socket.socketpair()
+            self._keeper, self._channel = start_kept("easyr1.rewards.worker")
             self._replies = self._channel.makefile("rb")
-            with theirs:
-                self._keeper = subprocess.Popen(
-                    [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, str(theirs.fileno()), str(os.getpid()), *paths],
-                    stdin=subprocess.PIPE,
-                    stdout=2,  # the script's prints stay out of a command's results
-                    pass_fds=[theirs.fileno()],
-                    env={"PYTHONHASHSEED": "0", **os.environ},
-                    start_new_session=True,  # Ctrl-C is for the trainer, which may want to finish its step
-                )
 
     def _exchange(self, message: Any, seconds: float) -> dict[str, Any]:
         """Send the message, if there is one, and wait for the next reply."""

@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def engine_arguments(config: Config, prompt_format: PromptFormat) -> dict[str, A
         "max_num_batched_tokens": max(rollout.max_num_batched_tokens, longest),
         "enable_prefix_caching": True,  # what lets a group share its prompt
         "enforce_eager": rollout.enforce_eager or not on_gpu,
-        "enable_sleep_mode": on_gpu,
+        "enable_sleep_mode": on_gpu and config.worker.hybrid_engine,
         "disable_log_stats": rollout.disable_log_stats,
     }
     if on_gpu:
@@ -76,6 +77,8 @@ class VllmEngine:
 
         self.llm = vllm.LLM(**engine_arguments(config, prompt_format))
         self.core = self.llm.llm_engine
+        if not self.on_gpu:
+            _unlink_shared_memory()
         self.format, self.stop_ids = prompt_format, stop_ids
         self.version: int | None = None
         self.asleep = False
@@ -152,6 +155,15 @@ class VllmEngine:
     def close(self) -> None:
         """It takes the process group with it."""
         self.core.engine_core.shutdown()
+
+
+def _unlink_shared_memory() -> None:
+    """The CPU build always gives it the same name, so a killed run's would keep the next from starting."""
+    from vllm.distributed import get_tp_group
+
+    group = get_tp_group()
+    if name := getattr(getattr(group.device_communicator, "dist_module", None), "group_name", None):
+        Path(f"/dev/shm/{name}_{group.rank_in_group}").unlink(missing_ok=True)
 
 
 def _repack(model: torch.nn.Module) -> None:

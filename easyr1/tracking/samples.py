@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from easyr1.messages import UserError, warn_once
-from easyr1.records import Episode, Group, Medium
+from easyr1.records import Episode, Group, Medium, Turn
 from easyr1.tracking.files import json_lines, parse_line, plain, replace, step_file, step_files
 
 SAMPLES_FOLDER = "samples"
@@ -19,6 +19,8 @@ VERSION = 1
 STEPS_KEPT = 24  # per split
 GROUPS_KEPT = 4
 RESPONSES_KEPT = 16
+EPISODES_KEPT = 4  # where they have several turns
+TURNS_KEPT = 12  # the first ones, and the last
 MEDIA_KEPT = 4
 FRAMES_KEPT = 6
 CHARACTERS_KEPT = 4000
@@ -30,8 +32,9 @@ def describe(step: int, split: str, group: Group) -> Sample:
     """All that is shown of a group. It holds no reference to it, so the group's pixels can be freed."""
     answer = group.task.answer
     episodes = group.episodes
-    if len(episodes) > RESPONSES_KEPT:  # from the worst to the best, evenly
-        episodes = _evenly(sorted(episodes, key=lambda episode: episode.reward), RESPONSES_KEPT)
+    kept = RESPONSES_KEPT if all(len(episode.turns) == 1 for episode in episodes) else EPISODES_KEPT
+    if len(episodes) > kept:  # from the worst to the best, evenly
+        episodes = _evenly(sorted(episodes, key=lambda episode: episode.reward), kept)
     return {
         "version": VERSION,
         "step": step,
@@ -88,15 +91,28 @@ def _describe_episode(episode: Episode) -> dict[str, Any]:
         "cut": episode.turns[-1].finish_reason == "length",
         "scores": dict(episode.scores),
         "advantage": episode.advantage,
+        **({} if episode.agent_scores is None else {"turns": _describe_turns(episode.turns)}),
     }
 
 
-def _describe_medium(medium: Medium) -> dict[str, Any]:
+def _describe_turns(turns: list[Turn]) -> list[dict[str, Any]]:
+    numbered = list(enumerate(turns, 1))
+    described = []
+    for number, turn in [*numbered[: TURNS_KEPT - 1], *numbered[TURNS_KEPT - 1 :][-1:]]:
+        observation = turn.observation or ""
+        shown = turn.prompt.media[::-1][: observation.count("<image>")][::-1]  # the newest are this turn's
+        media = [_describe_medium(medium, side=128) for medium in shown[-MEDIA_KEPT:]]
+        texts = {"observation": _shortened(observation), "text": _shortened(turn.text)}
+        described.append({"number": number, **texts, "media": media, "valid": turn.valid})
+    return described
+
+
+def _describe_medium(medium: Medium, side: int = 384) -> dict[str, Any]:
     shape = medium.shape
     try:
         pixels = medium.pixels.get()
         shown = _evenly(list(zip(shape.timestamps, pixels, strict=False)), FRAMES_KEPT)
-        frames = [{"time": time, "jpeg": _jpeg(frame, 384 if len(shown) == 1 else 192)} for time, frame in shown]
+        frames = [{"time": time, "jpeg": _jpeg(frame, side if len(shown) == 1 else side // 2)} for time, frame in shown]
     except Exception as error:
         warn_once(f"Some samples in the report will have no picture: {error}", topic="thumbnail")
         frames = []

@@ -8,7 +8,7 @@ import numpy as np
 from easyr1.learner.learner import BranchScores
 from easyr1.learner.objective import Totals
 from easyr1.models.head import TokenScores
-from easyr1.records import Branch, Group, Trunk
+from easyr1.records import Branch, Episode, Group, Trunk, Turn
 
 LOG_PROB, ENTROPY, FULL_KL, LOG_KEPT = range(len(TokenScores._fields))
 
@@ -20,22 +20,42 @@ class MiniBatch:
 
 
 class Batch:
-    def __init__(self, groups: list[Group]) -> None:
-        self.groups = groups
-        self.trunks = [
-            Trunk(group.prompt, [Branch(each.turns[0].ids, each.turns[0].log_probs) for each in group.episodes])
-            for group in groups
-        ]
-        self.branches = branches_of(self.trunks)
+    def __init__(self, step: int, groups: list[Group]) -> None:
+        self.step, self.groups = step, groups
+        turns = (turn for group in groups for episode in group.episodes for turn in episode.turns)
+        self.branch_of: dict[Turn, Branch] = {turn: Branch(turn.ids, turn.log_probs) for turn in turns}
+        self.branches = list(self.branch_of.values())
+        self.trunks_by_group = [self._trunks(group) for group in groups]
+        self.trunks = [trunk for trunks in self.trunks_by_group for trunk in trunks]
         self.entropies: list[np.ndarray] = []
+
+    def _trunks(self, group: Group) -> list[Trunk]:
+        """One for each distinct prompt that starts afresh. A plain group has one."""
+        trunks: dict[object, Trunk] = {}
+        for episode in group.episodes:
+            root = episode.turns[0].prompt
+            for turn in episode.turns:
+                root = root if turn.prompt.extends(root) else turn.prompt
+                branch = self.branch_of[turn]
+                branch.prompt = turn.prompt if len(turn.prompt.ids) > len(root.ids) else None
+                trunks.setdefault(root.content, Trunk(root, [])).branches.append(branch)
+        return list(trunks.values())
+
+    def branches_in(self, episode: Episode) -> list[Branch]:
+        return [self.branch_of[turn] for turn in episode.turns]
+
+    def spread_over(self, episode: Episode, field: str, values: np.ndarray) -> None:
+        """Give each of an episode's branches its part of one value per token."""
+        branches = self.branches_in(episode)
+        for branch, part in zip(branches, np.split(values, np.cumsum([len(b.ids) for b in branches])), strict=False):
+            setattr(branch, field, part)
 
     def mini_batches(self, groups_each: int, skip_inert: bool) -> list[MiniBatch]:
         """Cut before any dealing to ranks. With `skip_inert`, responses without advantage only count in the mean."""
-        cuts = [self.trunks[start : start + groups_each] for start in range(0, len(self.trunks), groups_each)]
         batches = []
-        for trunks in cuts:
-            branches = branches_of(trunks)
-            totals = Totals(sum(len(branch.ids) for branch in branches), len(branches))
+        for start in range(0, len(self.groups), groups_each):
+            trunks = [trunk for own in self.trunks_by_group[start : start + groups_each] for trunk in own]
+            totals = Totals.of(branches_of(trunks))
             if skip_inert:
                 trunks = [Trunk(each.prompt, list(filter(has_advantage, each.branches))) for each in trunks]
             batches.append(MiniBatch([trunk for trunk in trunks if trunk.branches], totals))
@@ -45,13 +65,13 @@ class Batch:
 
     def record_old(self, trunks: list[Trunk], scores: BranchScores) -> None:
         """Keep the actor's scores from before the update."""
-        for branch, values in zip(branches_of(trunks), _flat(scores), strict=True):
+        for branch, values in paired(trunks, scores):
             branch.old_log_probs, branch.full_kl = values[:, LOG_PROB], values[:, FULL_KL]
             branch.engine_gap = values[:, LOG_PROB] - values[:, LOG_KEPT] - branch.engine_log_probs
             self.entropies.append(values[:, ENTROPY])
 
     def record_reference(self, trunks: list[Trunk], scores: BranchScores) -> None:
-        for branch, values in zip(branches_of(trunks), _flat(scores), strict=True):
+        for branch, values in paired(trunks, scores):
             branch.ref_log_probs = values[:, LOG_PROB]
 
 
@@ -63,5 +83,5 @@ def has_advantage(branch: Branch) -> bool:
     return branch.advantages is not None and bool(branch.advantages.any())
 
 
-def _flat(scores: BranchScores) -> list[np.ndarray]:
-    return [values for trunk in scores for values in trunk]
+def paired(trunks: list[Trunk], scores: BranchScores) -> list[tuple[Branch, np.ndarray]]:
+    return list(zip(branches_of(trunks), (values for trunk in scores for values in trunk), strict=True))

@@ -1,10 +1,12 @@
 """Stops a run whose engine and learner no longer compute the same policy."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from easyr1.messages import UserError
 
 PATIENCE = 3  # steps
+GAP_PER_STALE_STEP = 0.2  # far above what a sound update moves, and far below the gap to wrong weights
 
 
 class GapGuard:
@@ -13,8 +15,9 @@ class GapGuard:
         self.strikes = 0
         self.gap = 0.0
 
-    def observe(self, gap: float) -> None:
-        self.gap, self.strikes = gap, 0 if gap <= self.limit else self.strikes + 1
+    def observe(self, metrics: Mapping[str, float]) -> None:
+        self.gap, age = metrics["rollout/logprob_gap_mean"], metrics.get("rollout/staleness_mean", 0)
+        self.strikes = 0 if self.gap <= self.limit + GAP_PER_STALE_STEP * age else self.strikes + 1
 
     def check(self) -> None:
         if self.strikes >= PATIENCE:

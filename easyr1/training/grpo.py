@@ -1,44 +1,35 @@
-"""What a step does with its groups: rewards become advantages, and advantages become updates."""
+"""What a step does with its groups: rewards become advantages, and advantages become updates.
 
-import math
-from collections import defaultdict
-from dataclasses import dataclass
+Other methods are subclasses.
+"""
+
 from typing import Any
 
 import numpy as np
 import torch
 
-from easyr1.algorithms.advantages import Estimator, GroupRewards
+from easyr1.algorithms.advantages import Advantages, Estimator, GroupRewards, TurnFacts
 from easyr1.algorithms.kl import KlController, sampled_kl
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import LOSSES, Config
-from easyr1.messages import UserError, log
-from easyr1.records import Branch, Trunk
+from easyr1.learner.learner import BranchScores
+from easyr1.records import Branch, Group, Trunk
 from easyr1.tracking.metrics import spread
 from easyr1.training.batch import Batch, MiniBatch
 from easyr1.training.stopwatch import Stopwatch
-
-MOST_SKIPS_IN_A_ROW = 3
-
-
-@dataclass
-class UpdateReport:
-    metrics: dict[str, float]
-    packed_tokens: int  # in one epoch
-    unshared_tokens: int  # the same responses, each with its own prompt
-    flops: float
+from easyr1.training.updater import Updater
 
 
 class Grpo:
-    def __init__(self, config: Config, workers: Workers, estimator: Estimator) -> None:
+    def __init__(self, config: Config, workers: Workers, estimator: Estimator, total_steps: int) -> None:
         self.config, self.workers, self.estimator = config, workers, estimator
         self.algorithm, self.actor = config.algorithm, config.worker.actor
+        self.updater = Updater(config, workers, "actor", total_steps)
         self.kl = KlController(self.algorithm)
         self.kl_in_loss = config.uses_kl and self.algorithm.use_kl_loss
         self.kl_in_reward = config.uses_kl and not self.algorithm.use_kl_loss
         # A user's loss may have terms that need no advantage.
         self.skips_inert = not (self.kl_in_loss or self.algorithm.entropy_coef) and self.actor.loss_type in LOSSES
-        self.skips_in_a_row = 0
 
     def evaluate(self, batch: Batch, watch: Stopwatch) -> None:
         """The passes that advantages or the KL term need."""
@@ -46,7 +37,7 @@ class Grpo:
             with watch("ref"):
                 batch.record_reference(batch.trunks, self.workers.evaluate(batch.trunks, "reference"))
         if self.kl_in_reward:
-            self._score_old(batch, batch.trunks, watch)
+            self.score_old(batch, batch.trunks, watch)
 
     def assign_advantages(self, batch: Batch) -> dict[str, float]:
         metrics = {}
@@ -58,26 +49,24 @@ class Grpo:
             metrics = {"actor/kl_penalty": mean, "actor/kl_coef": self.kl.coef}
             self.kl.update(mean, len(divergences))
 
-        inputs = []
-        for group, trunk in zip(batch.groups, batch.trunks, strict=True):
-            token_rewards = [-penalties[branch] for branch in trunk.branches]
-            for rewards, episode in zip(token_rewards, group.episodes, strict=True):
-                rewards[-1] += episode.reward
-            has_video = any(medium.shape.kind == "video" for medium in group.task.media)
-            inputs.append(GroupRewards(token_rewards, group.task.columns, has_video, group.greedy_reward))
-        advantages = [each for group in self.estimator(inputs) for each in group]
+        rewards = [_rewards(group, batch, penalties) for group in batch.groups]
+        advantages = [each for group in self.estimate(batch, rewards) for each in group]
         episodes = [episode for group in batch.groups for episode in group.episodes]
-        for branch, episode, values in zip(batch.branches, episodes, advantages, strict=True):
-            branch.advantages, episode.advantage = values, float(values.mean())
+        for episode, values in zip(episodes, advantages, strict=True):
+            episode.advantage = float(values.mean())
+            batch.spread_over(episode, "advantages", values)
 
         per_token = np.concatenate(advantages)
         return {
             **metrics,
             **spread("critic/score", [episode.reward for episode in episodes]),
-            **spread("critic/rewards", np.concatenate([each.rewards for each in inputs])),
+            **spread("critic/rewards", np.concatenate([each.rewards for each in rewards])),
             **spread("critic/advantages", per_token),
             **spread("critic/returns", per_token),  # without a critic they are the same
         }
+
+    def estimate(self, batch: Batch, rewards: list[GroupRewards]) -> Advantages:
+        return self.estimator(rewards)
 
     def _divergence(self, branch: Branch) -> np.ndarray:
         if self.algorithm.kl_penalty == "full":
@@ -88,54 +77,36 @@ class Grpo:
     def plan(self, batch: Batch, watch: Stopwatch) -> list[MiniBatch]:
         """The first mini-batch needs no pass for its old log-probs: its update starts from those very weights."""
         mini_batches = batch.mini_batches(self.actor.global_batch_size, self.skips_inert)
-        if not self.kl_in_reward:
-            self._score_old(batch, [trunk for each in mini_batches[1:] for trunk in each.trunks], watch)
+        self.score_old(batch, [trunk for each in mini_batches[1:] for trunk in each.trunks], watch)
         return mini_batches
 
-    def _score_old(self, batch: Batch, trunks: list[Trunk], watch: Stopwatch) -> None:
-        if trunks:
+    def score_old(self, batch: Batch, trunks: list[Trunk], watch: Stopwatch) -> None:
+        if trunks := [trunk for trunk in trunks if trunk.branches[0].old_log_probs is None]:
             with watch("old"):
                 batch.record_old(trunks, self.workers.evaluate(trunks, "actor"))
 
-    def update(self, batch: Batch, mini_batches: list[MiniBatch], lr: float, profile: bool) -> UpdateReport:
-        sums: dict[str, float] = defaultdict(float)
-        norms, packed_tokens, flops = [], 0, 0.0
-        schedule = mini_batches * self.actor.ppo_epochs
-        for mini_batch in schedule:
-            trunks = mini_batch.trunks
-            result = self.workers.update(trunks, mini_batch.totals, lr, profile)
+    def update(self, batch: Batch, mini_batches: list[MiniBatch], watch: Stopwatch) -> dict[str, float]:
+        def keep_first_scores(trunks: list[Trunk], scores: BranchScores) -> None:
             if trunks and trunks[0].branches[0].old_log_probs is None:
-                batch.record_old(trunks, result.scores)
-            packed_tokens, flops = packed_tokens + result.packed_tokens, flops + result.flops
-            if self._was_applied(result.grad_norm):
-                norms.append(result.grad_norm)
-                for name, value in result.metrics.items():
-                    sums[name] += value
-        metrics = {f"actor/{name}": total / len(norms) for name, total in sums.items()}
-        metrics |= {"actor/lr": lr, "actor/skipped_updates": len(schedule) - len(norms)}
-        if norms:
-            metrics["actor/grad_norm"] = float(np.mean(norms))
-        if self.kl_in_loss:
-            metrics["actor/kl_coef"] = self.algorithm.kl_coef
-        computed = [trunk for each in mini_batches for trunk in each.trunks]
-        unshared = sum(len(trunk.prompt.ids) + len(branch.ids) for trunk in computed for branch in trunk.branches)
-        return UpdateReport(metrics, packed_tokens // self.actor.ppo_epochs, unshared, flops)
+                batch.record_old(trunks, scores)
 
-    def _was_applied(self, grad_norm: float) -> bool:
-        self.skips_in_a_row = 0 if math.isfinite(grad_norm) else self.skips_in_a_row + 1
-        if self.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
-            raise UserError(
-                f"The gradient was not finite in {self.skips_in_a_row} updates in a row. None was applied. Lower "
-                "worker.actor.optim.lr, avoid fp16, and check any custom loss or estimator."
-            )
-        if self.skips_in_a_row:
-            log.warning("The gradient is not finite, so this update is skipped.")
-        return not self.skips_in_a_row
+        metrics = self.updater.run(batch.step, mini_batches, watch, keep_first_scores)
+        return metrics | ({"actor/kl_coef": self.algorithm.kl_coef} if self.kl_in_loss else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return {"estimator": self.estimator.state_dict(), "kl": self.kl.state_dict(), "skips": self.skips_in_a_row}
+        return {"estimator": self.estimator.state_dict(), "kl": self.kl.state_dict(), "skips": self.updater.skips}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.estimator.load_state_dict(state["estimator"])
         self.kl.load_state_dict(state["kl"])
-        self.skips_in_a_row = state["skips"]
+        self.updater.skips = state["skips"]
+
+
+def _rewards(group: Group, batch: Batch, penalties: dict[Branch, np.ndarray]) -> GroupRewards:
+    """An episode is one response here: its turns' tokens, end to end."""
+    token_rewards = [-np.concatenate([penalties[b] for b in batch.branches_in(each)]) for each in group.episodes]
+    for rewards, episode in zip(token_rewards, group.episodes, strict=True):
+        rewards[-1] += episode.reward
+    has_video = any(medium.shape.kind == "video" for medium in group.task.media)
+    turns = [[TurnFacts(len(turn.ids), turn.valid) for turn in episode.turns] for episode in group.episodes]
+    return GroupRewards(token_rewards, group.task.columns, has_video, group.greedy_reward, turns)

@@ -2,6 +2,8 @@
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
@@ -20,6 +22,7 @@ class Interrupts:
     def __init__(self) -> None:
         self.received: int | None = None
         self.deferred = False  # until the loop begins there is nothing to save, so a signal acts at once
+        self._abandoning: int | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -39,5 +42,14 @@ class Interrupts:
                 self.check()
 
     def check(self) -> None:
-        if self.received is not None:
-            raise Interrupted(self.received)
+        if (number := self.received or self._abandoning) is not None:
+            raise Interrupted(number)
+
+    @contextmanager
+    def abandoning(self) -> Iterator[None]:
+        """Meanwhile, other threads stop as they would for Ctrl-C."""
+        self._abandoning = signal.SIGINT
+        try:
+            yield
+        finally:
+            self._abandoning = None

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from easyr1.config.schema import Config
@@ -15,12 +16,14 @@ def launch(config: Config, command: Sequence[str] = ()) -> Path:
     quiet_libraries()
     config.trainer.save_checkpoint_path = str(Path(config.run_folder).expanduser().absolute())
     # The reward processes start first, and import the user's script while this one imports torch.
-    with Interrupts() as interrupts, RewardPool(config.worker.reward) as rewards:
+    reward = config.worker.reward
+    with Interrupts() as interrupts, RewardPool(reward) if reward.reward_function else nullcontext() as rewards:
         from easyr1.checkpoint.run_folder import RunFolder
+        from easyr1.training.assembly import Assembly
         from easyr1.training.run import Run
 
-        with RunFolder(config.run_folder) as folder:
-            run = Run(config, folder, rewards, interrupts)
+        with RunFolder(config.run_folder) as folder, Assembly(config, rewards, interrupts) as assembly:
+            run = Run(config, folder, assembly)
             try:
                 return run.to_the_end()
             except UserError as error:

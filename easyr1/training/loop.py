@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from easyr1.algorithms.schedule import learning_rate
 from easyr1.config.schema import Config
 from easyr1.data.dataset import TaskSet
 from easyr1.training.batch import Batch
@@ -13,7 +12,7 @@ from easyr1.training.gap_guard import GapGuard
 from easyr1.training.grpo import Grpo
 from easyr1.training.progress import Progress
 from easyr1.training.rollouts import Rollouts, derive_seed, naming_rows
-from easyr1.training.sampler import Sampler
+from easyr1.training.sampler import Source
 from easyr1.training.step_metrics import policy_metrics, speed_metrics
 from easyr1.training.stopwatch import Stopwatch
 from easyr1.training.validation import validate
@@ -23,8 +22,8 @@ from easyr1.training.validation import validate
 class Loop:
     config: Config
     total_steps: int
-    sampler: Sampler
-    grpo: Grpo
+    source: Source
+    method: Grpo
     guard: GapGuard
     rollouts: Rollouts
     validation_sets: dict[str, TaskSet]
@@ -35,33 +34,30 @@ class Loop:
         self.watch = Stopwatch(self.tracker.progress)
 
     def run(self) -> None:
-        self.validate_and_save(self.progress.step)  # before step 1, or what an interrupted run still owed
-        for step in range(self.progress.step + 1, self.total_steps + 1):
-            self.interrupts.check()
-            self.train(step)
-            self.guard.check()
-            self.validate_and_save(step)
+        with self.source.running(self.progress.step):
+            self.validate_and_save(self.progress.step)  # before step 1, or what an interrupted run still owed
+            for step in range(self.progress.step + 1, self.total_steps + 1):
+                self.interrupts.check()
+                self.train(step)
+                self.guard.check()
+                self.validate_and_save(step)
 
     def train(self, step: int) -> None:
-        config, watch = self.config, self.watch
+        config, method, watch = self.config, self.method, self.watch
         _seed_global_generators(derive_seed(config.data.seed, step))
         with watch("step"):
-            groups, metrics = self.sampler.collect(step, watch)
-            if step < self.total_steps:
-                self.sampler.prefetch()
-            batch = Batch(groups)
+            groups, metrics = self.source.collect(step, watch)
+            batch = Batch(step, groups)
             with naming_rows([(group.task, group.prompt) for group in groups]):
-                self.grpo.evaluate(batch, watch)
+                method.evaluate(batch, watch)
                 with watch("adv"):
-                    metrics |= self.grpo.assign_advantages(batch)
-                mini_batches = self.grpo.plan(batch, watch)
+                    metrics |= method.assign_advantages(batch)
+                mini_batches = method.plan(batch, watch)
                 self.interrupts.check()  # the last chance: from here on the step must finish
-                lr = learning_rate(config.worker.actor.optim, step, self.total_steps)
-                with watch("update_actor"):
-                    report = self.grpo.update(batch, mini_batches, lr, profile=step in config.trainer.profile_steps)
-        metrics |= report.metrics | policy_metrics(config, batch) | watch.take()
-        metrics |= speed_metrics(config, batch, report, metrics, self.rollouts.workers.usage())
-        self.guard.observe(metrics["rollout/logprob_gap_mean"])
+                metrics |= method.update(batch, mini_batches, watch)
+        metrics |= policy_metrics(config, batch) | watch.take()
+        metrics |= speed_metrics(config, batch, metrics, self.rollouts.workers.usage())
+        self.guard.observe(metrics)
         self.rollouts.dump(step, "train", groups)
         self.tracker.log(step, metrics, groups)
         self.progress.finish(step)
@@ -78,7 +74,9 @@ class Loop:
 
     def validate(self, step: int) -> None:
         with self.watch("validation"):
-            metrics = validate(self.config, self.validation_sets, self.rollouts, step)
+            metrics = self.source.on_current_weights(
+                lambda: validate(self.config, self.validation_sets, self.rollouts, step)
+            )
         self.tracker.log(step, metrics | self.watch.take())
         self.progress.record_validation(metrics.get("val/reward_score"))
 

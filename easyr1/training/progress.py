@@ -1,17 +1,28 @@
 """The last finished step, held ready to be saved whatever becomes of the next one."""
 
 import copy
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 from easyr1.checkpoint.run_folder import Best
 from easyr1.training.resuming import Start
-from easyr1.training.saving import Saver
+from easyr1.training.saving import Saver, Writer
 
 
 class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class KeepsFiles(Protocol):
+    """A part whose state is too large for JSON."""
+
+    def writer(self) -> Writer:
+        """Of the state as it is now."""
+
+    def read(self, checkpoint: Path) -> None: ...
 
 
 class Progress:
@@ -23,15 +34,20 @@ class Progress:
         state, saver = start.state, self.saver
         for name in self.parts.keys() & state.keys():
             self.parts[name].load_state_dict(state[name])
+            if isinstance(part := self.parts[name], KeepsFiles):
+                part.read(start.checkpoint.path)
         self.finish(start.checkpoint.step)
         self.validated, self.score = state.get("validated", False), state.get("score")
         saver.best = Best(**state["best"]) if state.get("best") else None
         saver.last_step, saver.last_path = self.step, start.checkpoint.path
+        if saver.trainer.export_every_save and start.in_place and state:  # a kill may have cut its export short
+            saver.export_last()
 
     def finish(self, step: int) -> None:
         self.step, self.validated, self.score = step, False, None
-        self._weights_version = self.saver.workers.version
+        self._updates = self.saver.workers.updates
         self._state = copy.deepcopy({name: part.state_dict() for name, part in self.parts.items()})
+        self._writers = [part.writer() for part in self.parts.values() if isinstance(part, KeepsFiles)]
 
     def record_validation(self, score: float | None) -> None:
         self.validated, self.score = True, score
@@ -44,13 +60,15 @@ class Progress:
 
     def save(self, prune: bool = True) -> None:
         facts = {"validated": self.validated, "score": self.score, "fingerprints": self.fingerprints}
-        self.saver.save(self.step, self._state | facts | {"tracker": self.tracker.state_dict()}, self.score, prune)
+        self.saver.save(
+            self.step, self._state | facts | {"tracker": self.tracker.state_dict()}, self.score, self._writers, prune
+        )
 
     def rescue(self, prune: bool) -> None:
         """On the way out. Weights that an unfinished step has already moved belong to no step, and are not saved."""
         workers = self.saver.workers
         if workers.executor.broken:
             return self.saver.wait_briefly()
-        if self.step > self.saver.last_step and workers.version == self._weights_version:
+        if self.step > self.saver.last_step and workers.updates == self._updates:
             self.save(prune)
         self.saver.wait()

@@ -72,7 +72,7 @@ def _set_later_steps_aside(folder: RunFolder, step: int) -> None:
             log.warning(f"Going back to step {step}, so {path.name} is kept as {aside.name}.")
 
 
-def announce(start: Start, with_optimizer: bool, val_only: bool) -> None:
+def announce(start: Start, found: dict[str, bool], val_only: bool) -> None:
     where = f"step {start.checkpoint.step} ({start.checkpoint.path})"
     if val_only:
         log.info(f"Evaluating {where}.")
@@ -80,9 +80,10 @@ def announce(start: Start, with_optimizer: bool, val_only: bool) -> None:
     parts = {
         "weights": True,
         "schedule": True,
-        "optimizer": with_optimizer,
+        **found,
         "data position": "sampler" in start.state,
         "KL and estimator state": "algorithm" in start.state,
+        **({"replay buffer": True} if "replay" in start.state else {}),
     }
-    restored, fresh = (", ".join(name for name, found in parts.items() if found == wanted) for wanted in (True, False))
+    restored, fresh = (", ".join(name for name, there in parts.items() if there == wanted) for wanted in (True, False))
     log.info(f"Resuming from {where}. Restored: {restored}." + (f" Restarting: {fresh}." if fresh else ""))

@@ -4,18 +4,20 @@ import concurrent.futures
 import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import xxhash
 
+from easyr1.cluster.engines import Generation
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
 from easyr1.data.prompts import RowError
 from easyr1.messages import RowFault, UserError, log
+from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import Episode, Group, Prompt, Task, Turn
-from easyr1.rewards.inputs import reward_input
-from easyr1.rewards.pool import RewardPool
+from easyr1.rewards.inputs import agent_fields, reward_input
+from easyr1.rewards.pool import GroupScores, RewardPool
 from easyr1.rollout.engine import Completion, Request, Sampling
 from easyr1.tracking.tracker import Tracker
 from easyr1.training.interrupts import Interrupts
@@ -23,6 +25,8 @@ from easyr1.training.stopwatch import Stopwatch
 
 RESPONSES_PER_REWARD_CALL = 64
 _RECENT_ROWS, _FEWEST_ROWS_JUDGED, _ROW_WARNINGS = 500, 30, 5
+
+RewardCall = tuple[list[Group], concurrent.futures.Future[GroupScores]]
 
 
 class Draw(NamedTuple):
@@ -53,8 +57,8 @@ def naming_rows(rows: Sequence[tuple[Task, Prompt]]) -> Iterator[None]:
 class Rollouts:
     config: Config
     workers: Workers
-    rewards: RewardPool
-    tokenizer: Any
+    rewards: RewardPool | None  # only an agent can do without
+    format: PromptFormat
     tracker: Tracker
     interrupts: Interrupts
     recent_failures: deque[bool] = dataclasses.field(default_factory=lambda: deque(maxlen=_RECENT_ROWS))
@@ -65,7 +69,7 @@ class Rollouts:
     ) -> list[Group | None]:
         """One group per draw, or None where the row could not be loaded. With `greedy`, each gets ReMax's baseline."""
         with watch("load"):
-            prompts = self.workers.prepare([draw.task for draw in draws])
+            prompts = self.workers.engines.prepare([draw.task for draw in draws])
         self._count_failures(prompts)
         loaded = [(draw, prompt) for draw, prompt in zip(draws, prompts, strict=True) if isinstance(prompt, Prompt)]
         kinds = [(n, sampling), *[(1, dataclasses.replace(sampling, temperature=0.0))] * greedy]
@@ -75,48 +79,67 @@ class Rollouts:
         with watch("sync"):
             self.workers.sync()
         with naming_rows([(draw.task, prompt) for draw, prompt, *_ in jobs]):
-            groups = self._generate_and_score(requests, [draw.task for draw, *_ in jobs], step, watch)
+            groups = self.generate_and_score(requests, [draw.task for draw, *_ in jobs], step, watch) if jobs else []
         for group, baseline in zip(groups, groups[len(loaded) :], strict=False):
             group.greedy_reward = baseline.episodes[0].reward if baseline.episodes else None
         sampled = iter(groups)
         return [next(sampled) if isinstance(prompt, Prompt) else None for prompt in prompts]
 
-    def _generate_and_score(
+    def first_prompts(self, draws: list[Draw], sampling: Sampling) -> list[Prompt | None]:
+        """What the policy would see first, without generating."""
+        prompts = self.workers.engines.prepare([draw.task for draw in draws])
+        return [prompt if isinstance(prompt, Prompt) else None for prompt in prompts]
+
+    def generate_and_score(
         self, requests: list[Request], tasks: list[Task], step: int, watch: Stopwatch
     ) -> list[Group]:
-        if not requests:
-            return []
-        # Fixed runs of groups, so that what a batch reward sees does not depend on which finished first.
-        per_process = -(-len(requests) // self.config.worker.reward.num_cpus)
-        size = max(1, min(RESPONSES_PER_REWARD_CALL // requests[0].n, per_process))
+        size = self.groups_per_reward_call(requests)
         groups = [Group(task, []) for task in tasks]
-        calls = {}
+        calls = []
         finished = 0
-        with watch("gen"), closing(self.workers.generate(requests)) as generation:
-            for completions in generation:
+        with watch("gen"), Generation(self.workers.engines) as generation:
+            for request, engine in zip(requests, self.workers.engines.choose(requests), strict=True):
+                generation.submit(request, engine)
+            while generation.busy:
                 self.interrupts.check()
-                for completion in completions:
-                    index = completion.request_id
+                for completion in generation.advance():
+                    index, finished = completion.request_id, finished + 1
                     groups[index].episodes = self._episodes(requests[index].prompt, completion)
                     chunk = groups[index - index % size :][:size]
                     if all(group.episodes for group in chunk):
-                        inputs = [reward_inputs(group, step) for group in chunk]
-                        calls[self.rewards.submit(inputs, [group.task.location for group in chunk])] = chunk
-                finished += len(completions)
-                if completions and not self.config.worker.rollout.disable_tqdm:
-                    watch.show(f"gen {finished}/{len(requests)}")
+                        calls.append(self.score(chunk, step))
+                    if not self.config.worker.rollout.disable_tqdm:
+                        watch.show(f"gen {finished}/{len(requests)}")
+        self.collect_scores(calls, watch)
+        return groups
+
+    def groups_per_reward_call(self, requests: list[Request]) -> int:
+        """Fixed runs of groups, so that what a batch reward sees does not depend on which finished first."""
+        per_process = -(-len(requests) // self.config.worker.reward.num_cpus)
+        return max(1, min(RESPONSES_PER_REWARD_CALL // requests[0].n, per_process))
+
+    def score(self, groups: list[Group], step: int) -> RewardCall:
+        assert self.rewards is not None
+        inputs = [reward_inputs(group, step) for group in groups]
+        return groups, self.rewards.submit(inputs, [group.task.location for group in groups])
+
+    def collect_scores(self, calls: list[RewardCall], watch: Stopwatch) -> None:
+        """An episode that could not be scored leaves its group."""
         with watch("reward"):
-            for call, chunk in calls.items():
+            for groups, call in calls:
                 while not concurrent.futures.wait([call], timeout=0.2).done:
                     self.interrupts.check()
-                for group, scores in zip(chunk, call.result(), strict=True):
-                    pairs = zip(group.episodes, scores, strict=True)
-                    group.episodes = [Episode(episode.turns, each) for episode, each in pairs if each is not None]
-        return groups
+                for group, scores in zip(groups, call.result(), strict=True):
+                    pairs = ((each, own) for each, own in zip(group.episodes, scores, strict=True) if own is not None)
+                    group.episodes = [dataclasses.replace(each, scores=each.scores | own) for each, own in pairs]
+
+    def metrics(self, groups: list[Group]) -> dict[str, float]:
+        """Whatever only this kind of rollout has to say about a step's groups."""
+        return {}
 
     def _episodes(self, prompt: Prompt, completion: Completion) -> list[Episode]:
         skip = self.config.worker.reward.skip_special_tokens
-        texts = self.tokenizer.batch_decode(
+        texts = self.format.tokenizer.batch_decode(
             [each.ids.tolist() for each in completion.samples], skip_special_tokens=skip
         )
         pairs = zip(completion.samples, texts, strict=True)
@@ -144,4 +167,4 @@ class Rollouts:
 
 
 def reward_inputs(group: Group, step: int) -> list[dict[str, Any]]:
-    return [reward_input(group.task, episode.turns[-1], step) for episode in group.episodes]
+    return [reward_input(group.task, episode.turns[-1], step) | agent_fields(episode) for episode in group.episodes]

@@ -3,28 +3,23 @@
 import dataclasses
 from pathlib import Path
 
-from easyr1.algorithms.advantages import make_estimator
 from easyr1.checkpoint.description import model_fingerprint
 from easyr1.checkpoint.run_folder import RunFolder
 from easyr1.cluster.executor import WorkerLost
+from easyr1.cluster.starting import cluster_for, started_workers
 from easyr1.cluster.worker import WorkerSpec
-from easyr1.cluster.workers import cluster_for, started_workers
 from easyr1.config.schema import LOSSES, Config
 from easyr1.data.dataset import load_datasets
 from easyr1.messages import UserError, log, warn_once
 from easyr1.models.registry import load_format, read_chat_template, why_no_sharing
 from easyr1.models.source import local_folder
 from easyr1.plugins import Plugin
-from easyr1.rewards.pool import RewardPool
 from easyr1.tracking.tracker import Tracker
-from easyr1.training.gap_guard import GapGuard
-from easyr1.training.grpo import Grpo
-from easyr1.training.interrupts import Interrupted, Interrupts
+from easyr1.training.assembly import Assembly
+from easyr1.training.interrupts import Interrupted
 from easyr1.training.loop import Loop
-from easyr1.training.progress import Progress, Stateful
+from easyr1.training.progress import Progress
 from easyr1.training.resuming import announce, choose_start
-from easyr1.training.rollouts import Rollouts
-from easyr1.training.sampler import Sampler
 from easyr1.training.saving import Saver
 
 
@@ -49,8 +44,8 @@ def note_plain_path(config: Config, model_config: object) -> None:
 class Run:
     """Whatever can be found wrong without the weights is found before they load."""
 
-    def __init__(self, config: Config, folder: RunFolder, rewards: RewardPool, interrupts: Interrupts) -> None:
-        self.config, self.folder, self.rewards, self.interrupts = config, folder, rewards, interrupts
+    def __init__(self, config: Config, folder: RunFolder, assembly: Assembly) -> None:
+        self.config, self.folder, self.assembly, self.interrupts = config, folder, assembly, assembly.interrupts
         actor = config.worker.actor
         self.format = load_format(config)
         note_plain_path(config, self.format.model_config)
@@ -58,7 +53,7 @@ class Run:
         self.total_steps = 0 if config.trainer.val_only else count_steps(config, len(self.datasets.train))
         loss = None if actor.loss_type in LOSSES else Plugin.read(actor.loss_type, "worker.actor.loss_type")
         self.spec = WorkerSpec(config, read_chat_template(config), loss, folder.marker)
-        rewards.wait_ready()
+        assembly.prepare(self.format)
         workers = f"{config.world_size} {config.trainer.device} worker{'s' * (config.world_size > 1)}"
         log.info(f"Loading {actor.model.model_path} on {workers}, to generate with {config.worker.rollout.name}.")
         self.fingerprints = {"model": model_fingerprint(local_folder(actor.model.model_path))}
@@ -90,26 +85,21 @@ class Run:
         trainer = config.trainer
         start = choose_start(config, self.folder, self.fingerprints)
         resumed_step = start.checkpoint.step if start and start.in_place else None
-        estimator = make_estimator(config.algorithm)
         with started_workers(self.spec) as workers:
             if start:
                 foreign = start.checkpoint.state is None
-                announce(start, workers.restore(start.checkpoint.path / "actor", foreign), trainer.val_only)
+                announce(start, workers.restore(start.checkpoint.path, foreign), trainer.val_only)
             logs = start.state.get("tracker") if start else None
             with Tracker(config, self.folder.path, self.total_steps, resumed_step, logs) as tracker:
-                rollouts = Rollouts(config, workers, self.rewards, self.format.tokenizer, tracker, self.interrupts)
-                sampler, grpo = Sampler(config, self.datasets.train, rollouts), Grpo(config, workers, estimator)
-                guard = GapGuard(config.worker.rollout.max_logprob_gap or float("inf"))
                 self.saver = saver = Saver(config, self.folder, workers)
-                parts: dict[str, Stateful] = {"sampler": sampler, "algorithm": grpo, "gap_guard": guard}
-                progress = Progress(saver, parts, tracker, self.fingerprints)
+                parts = self.assembly.parts(workers, tracker, self.datasets.train, self.total_steps)
+                progress = Progress(saver, parts.stateful, tracker, self.fingerprints)
                 if start:
                     progress.resume(start)
-                loop = Loop(
-                    config, self.total_steps, sampler, grpo, guard, rollouts, self.datasets.validation, progress
-                )
+                loop = Loop(config, self.total_steps, *parts[:4], self.datasets.validation, progress)
                 if trainer.val_only:
-                    loop.validate(progress.step)
+                    with parts.source.running(progress.step):
+                        loop.validate(progress.step)
                     return self.folder.path
                 self._train(loop, progress)
         return saver.export()  # with the workers gone, and their memory free

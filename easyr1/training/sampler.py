@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from easyr1.config.schema import Config
 from easyr1.data.dataset import TaskSet
 from easyr1.messages import UserError
-from easyr1.records import Episode, Group
+from easyr1.records import Episode, Group, Task
 from easyr1.rollout.engine import Sampling
 from easyr1.tracking.metrics import reward_metrics
 from easyr1.training.rollouts import Draw, Rollouts, derive_seed
@@ -18,6 +20,24 @@ from easyr1.training.stopwatch import Stopwatch
 
 _MOST_BATCHES_PER_ROUND = 2
 _KEEP_RATE_MEMORY = 0.5  # weight of the past in the running keep rate
+
+T = TypeVar("T")
+
+
+class Source(Protocol):
+    """Where the loop gets its groups."""
+
+    def running(self, step: int) -> AbstractContextManager[None]:
+        """Around all other calls. `step` is the last one that is done."""
+
+    def collect(self, step: int, watch: Stopwatch) -> tuple[list[Group], dict[str, float]]: ...
+
+    def on_current_weights(self, work: Callable[[], T]) -> T:
+        """Run other rollouts, such as a validation's, with the actor's present weights."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def training_sampling(config: Config) -> Sampling:
@@ -40,22 +60,30 @@ class Sampler:
     on the size of the rounds, and the position alone says where to resume.
     """
 
-    def __init__(self, config: Config, tasks: TaskSet, rollouts: Rollouts) -> None:
-        self.config, self.tasks, self.rollouts = config, tasks, rollouts
+    def __init__(self, config: Config, tasks: TaskSet, rollouts: Rollouts, total_steps: int) -> None:
+        self.config, self.tasks, self.rollouts, self.total_steps = config, tasks, rollouts, total_steps
         self.position = 0
         self.keep_rate = 1.0
+        # A batch is measured in turns if `train_batch_size` is set, else in groups.
+        self.wanted = config.data.train_batch_size or config.data.rollout_batch_size
+        self.size_of_group = self.wanted / config.data.rollout_batch_size
+
+    def running(self, step: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def on_current_weights(self, work: Callable[[], T]) -> T:
+        return work()
 
     def collect(self, step: int, watch: Stopwatch) -> tuple[list[Group], dict[str, float]]:
-        wanted, n = self.config.data.rollout_batch_size, self.config.worker.rollout.n
-        greedy = self.config.algorithm.adv_estimator == "remax"
+        n, greedy = self.config.worker.rollout.n, self.config.algorithm.adv_estimator == "remax"
         kept: list[Group] = []
         scored: list[Group] = []  # of rejected groups only the scores, so that their media can go
         verdicts: Counter[str] = Counter()
-        while len(kept) < wanted:
-            draws = self._next_round(wanted - len(kept), verdicts)
-            groups = self.rollouts.run(draws, n, training_sampling(self.config), step, watch, greedy)
-            for group in groups:
-                if len(kept) == wanted:
+        size = 0
+        while size < self.wanted:
+            draws = self._next_round(self.wanted - size, verdicts)
+            for group in self.rollouts.run(draws, n, training_sampling(self.config), step, watch, greedy):
+                if size >= self.wanted:
                     break
                 self.position += 1
                 verdicts[verdict := self._judge(group)] += 1
@@ -63,21 +91,25 @@ class Sampler:
                     scored.append(Group(group.task, [Episode([], episode.scores) for episode in group.episodes]))
                     if verdict == "kept":
                         kept.append(group)
+                        size += (
+                            sum(len(each.turns) for each in group.episodes) if self.config.data.train_batch_size else 1
+                        )
                     else:
                         self.rollouts.dump(step, "filtered", [group])
-        metrics = reward_metrics(scored) | {
-            "rollout/failed_rows": verdicts["unreadable"],
-            "rollout/failed_rewards": sum(n - len(group.episodes) for group in scored),
-        }
+            self.size_of_group = size / len(kept) if kept else self.size_of_group
+        metrics = reward_metrics(scored) | self.rollouts.metrics(kept)
+        metrics["rollout/failed_rows"] = verdicts["unreadable"]
+        metrics["rollout/failed_rewards"] = sum(n - len(group.episodes) for group in scored)
         if self.config.algorithm.online_filtering:
-            metrics["rollout/filter_keep_rate"] = rate = wanted / verdicts.total()
+            metrics["rollout/filter_keep_rate"] = rate = len(kept) / verdicts.total()
             self.keep_rate = _KEEP_RATE_MEMORY * self.keep_rate + (1 - _KEEP_RATE_MEMORY) * rate
+        if step < self.total_steps:
+            self.prefetch()
         return kept, metrics
 
     def prefetch(self) -> None:
         """Decode the next step's first round while this one trains."""
-        draws = self._next_round(self.config.data.rollout_batch_size, Counter())
-        self.rollouts.workers.prefetch([draw.task for draw in draws])
+        self.rollouts.workers.engines.prefetch([draw.task for draw in self._next_round(self.wanted, Counter())])
 
     def _next_round(self, missing: int, verdicts: Counter[str]) -> list[Draw]:
         """As many draws as should fill the batch, judging by the running keep rate and this step's so far."""
@@ -85,20 +117,19 @@ class Sampler:
         left = tries * data.rollout_batch_size - verdicts.total() if tries > 0 else math.inf
         if left <= 0:
             raise UserError(self._why_not_full(verdicts))
-        rate = (self.keep_rate * data.rollout_batch_size + verdicts["kept"]) / (
-            data.rollout_batch_size + verdicts.total()
-        )
-        if not self.config.algorithm.online_filtering:
-            rate = 1.0
+        rate, past = 1.0, data.rollout_batch_size  # earlier steps weigh as much as this many draws
+        if self.config.algorithm.online_filtering:
+            rate = (self.keep_rate * past + verdicts["kept"]) / (past + verdicts.total())
         most = data.mini_rollout_batch_size or _MOST_BATCHES_PER_ROUND * data.rollout_batch_size
-        return [self._draw(self.position + ahead) for ahead in range(int(min(math.ceil(missing / rate), most, left)))]
+        count = int(min(math.ceil(missing / self.size_of_group / rate), most, left))
+        tasks = {number: self.task(number) for number in range(self.position, self.position + count)}
+        return [Draw(task, derive_seed(self.config.worker.rollout.seed, n, task.id)) for n, task in tasks.items()]
 
-    def _draw(self, number: int) -> Draw:
+    def task(self, number: int) -> Task:
         epoch, index = divmod(number, len(self.tasks))
         if self.config.data.shuffle:
             index = int(_epoch_order(len(self.tasks), self.config.data.seed, epoch)[index])
-        task = self.tasks[index]
-        return Draw(task, derive_seed(self.config.worker.rollout.seed, number, task.id))
+        return self.tasks[index]
 
     def _judge(self, group: Group | None) -> str:
         algorithm = self.config.algorithm
@@ -116,17 +147,19 @@ class Sampler:
         return "low" if mean <= algorithm.filter_low else "high" if mean >= algorithm.filter_high else "kept"
 
     def _why_not_full(self, verdicts: Counter[str]) -> str:
-        algorithm = self.config.algorithm
+        algorithm, unit = self.config.algorithm, " turns" * bool(self.config.data.train_batch_size)
         return (
             f"Only {verdicts['kept']} of {verdicts.total()} groups could be kept, and a step needs "
-            f"{self.config.data.rollout_batch_size}. {verdicts['low']} were all wrong (mean {algorithm.filter_key} at "
+            f"{self.wanted}{unit}. {verdicts['low']} were all wrong (mean {algorithm.filter_key} at "
             f"most {algorithm.filter_low}), {verdicts['high']} all right (at least {algorithm.filter_high}), and "
             f"{verdicts['unreadable'] + verdicts['unscored']} could not be loaded or scored. Use tasks that the model "
             "sometimes solves, widen the filter, or raise trainer.max_try_make_batch."
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position, "keep_rate": self.keep_rate}
+        return {"position": self.position, "keep_rate": self.keep_rate, "size_of_group": self.size_of_group}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position, self.keep_rate = state["position"], state["keep_rate"]
+        if self.config.data.train_batch_size:
+            self.size_of_group = state["size_of_group"]

@@ -4,7 +4,9 @@ import concurrent.futures
 import errno
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from easyr1.models.registry import read_chat_template
 from easyr1.models.source import local_folder, stored_dtype
 
 _MARGIN, _SMALL_FILES = 1.02, 20 * 2**20
+
+Writer = Callable[[Path], None]  # adds files to a checkpoint, from another thread
 
 
 class Saver:
@@ -38,7 +42,8 @@ class Saver:
         if trainer.save_limit > 0:  # a new one is written before an old one goes, and the best stays
             held = max(trainer.save_limit, 2 if self.config.data.val_files else 1) + 1
             saves = held if trainer.save_every_minutes else min(saves, held)
-        needed = saves * self.checkpoint_bytes + self.parameters * stored_dtype(local_folder(model.model_path)).itemsize
+        exported = self.parameters * stored_dtype(local_folder(model.model_path)).itemsize
+        needed = saves * self.checkpoint_bytes + (saves if trainer.export_every_save else 1) * exported
         if steps_left > 0 and needed > (free := self.folder.free_bytes()):
             warn_once(
                 f"{saves} checkpoint{'s' * (saves > 1)} of {_gb(self.checkpoint_bytes)} and the final model will need "
@@ -51,7 +56,7 @@ class Saver:
         by_clock = minutes is not None and time.monotonic() - self.last_time >= 60 * minutes
         return by_clock or (self.trainer.save_freq > 0 and step % self.trainer.save_freq == 0)
 
-    def save(self, step: int, state: dict[str, Any], score: float | None, prune: bool = True) -> None:
+    def save(self, step: int, state: dict[str, Any], score: float | None, writers: list[Writer], prune: bool) -> None:
         """`score` is this very step's validation score. A checkpoint without one is never the best."""
         self.wait()
         if self.checkpoint_bytes > (free := self.folder.free_bytes()):
@@ -68,23 +73,31 @@ class Saver:
             write_description(actor, *sources, model, read_chat_template(self.config))
         except OSError as error:
             raise self._failure(step, error) from None
-        self.workers.start_save(actor)
+        self.workers.start_save(actor.parent)
         state = state | {"best": self.best and vars(self.best)}
-        self._writing = self._background.submit(self._commit, step, state, self.best, prune)
+        self._writing = self._background.submit(
+            self._commit, step, state, self.best, [partial(each, actor.parent) for each in writers], prune
+        )
 
     def consider(self, step: int, score: float | None) -> None:
         if score is not None and (self.best is None or score > self.best.score):
             self.best = Best(step, score)
 
-    def _commit(self, step: int, state: dict[str, Any], best: Best | None, prune: bool) -> None:
+    def _commit(
+        self, step: int, state: dict[str, Any], best: Best | None, writes: list[Callable[[], None]], prune: bool
+    ) -> None:
         while (outcome := self.workers.save_outcome()) is False:
             time.sleep(0.02)
         try:
             if isinstance(outcome, BaseException):
                 raise outcome
+            for write in writes:
+                write()
             self.last_path = self.folder.commit(step, state, best)
             if prune:
                 self.folder.prune(self.trainer.save_limit, best)
+                if self.trainer.export_every_save:
+                    self.export_last()
         except OSError as error:
             raise self._failure(step, error) from None
 
@@ -110,12 +123,15 @@ class Saver:
     def export(self) -> Path:
         """The last checkpoint as a model that plain transformers loads."""
         self.wait()
+        log.info(f"Model: {(model := self.export_last())}")
+        return model
+
+    def export_last(self) -> Path:
         assert self.last_path is not None
         model = self.last_path / "actor" / "huggingface"
         if not any((model / name).exists() for name in ("model.safetensors", "model.safetensors.index.json")):
             trusted = self.config.worker.actor.model.trust_remote_code
             export(self.last_path / "actor", trust_remote_code=trusted, verify=False)  # it was just written or read
-        log.info(f"Model: {model}")
         return model
 
 

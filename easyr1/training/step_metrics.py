@@ -3,18 +3,17 @@
 import numpy as np
 import psutil
 
-from easyr1.cluster.workers import deal
+from easyr1.cluster.dealing import deal
 from easyr1.config.schema import Config
 from easyr1.tracking.metrics import length_metrics, spread
-from easyr1.training.batch import Batch, has_advantage
-from easyr1.training.grpo import UpdateReport
+from easyr1.training.batch import Batch, branches_of, has_advantage
 
 
 def policy_metrics(config: Config, batch: Batch) -> dict[str, float]:
     """At the weights from before the update. Entropy and the gap cover the responses that the learner ran."""
     gaps = np.concatenate([branch.engine_gap for branch in batch.branches if branch.engine_gap is not None])
     log_probs = [each.engine_log_probs if each.old_log_probs is None else each.old_log_probs for each in batch.branches]
-    inert = [not any(map(has_advantage, trunk.branches)) for trunk in batch.trunks]
+    inert = [not any(map(has_advantage, branches_of(trunks))) for trunks in batch.trunks_by_group]
     metrics = {
         **length_metrics(batch.groups, config.data),
         "actor/entropy": float(np.concatenate(batch.entropies).mean()),
@@ -23,34 +22,31 @@ def policy_metrics(config: Config, batch: Batch) -> dict[str, float]:
         "rollout/logprob_gap_max": float(np.abs(gaps).max()),
         "rollout/zero_advantage_share": float(np.mean(inert)),
     }
-    if config.algorithm.importance_correction:
+    if config.corrects_for_engine:
         metrics["actor/importance_weight"] = float(np.exp(gaps).clip(max=config.algorithm.importance_cap).mean())
     return metrics
 
 
-def speed_metrics(
-    config: Config, batch: Batch, report: UpdateReport, timings: dict[str, float], usage: dict[str, float]
-) -> dict[str, float]:
+def speed_metrics(config: Config, batch: Batch, so_far: dict[str, float], usage: dict[str, float]) -> dict[str, float]:
     """Tokens are counted as EasyR1 counts them, each response with its own prompt, so that the figures compare."""
     generated = sum(len(branch.ids) for branch in batch.branches)
-    tokens = generated + sum(len(trunk.prompt.ids) * len(trunk.branches) for trunk in batch.trunks)
-    seconds, devices = timings["timing_s/step"], config.world_size
+    tokens = sum(trunk.unshared_tokens for trunk in batch.trunks)
+    seconds, devices = so_far["timing_s/step"], config.world_size
     metrics = {
         "perf/total_num_tokens": tokens,
         "perf/time_per_step": seconds,
         "perf/throughput": tokens / seconds / devices,
-        "perf/shared_token_share": 1 - report.packed_tokens / report.unshared_tokens,
-        "perf/update_tflops": report.flops / timings["timing_s/update_actor"] / devices / 1e12,
         "perf/cpu_memory_used_gb": psutil.virtual_memory().used / 2**30,
         **{f"perf/{name}": value for name, value in usage.items() if name != "peak_flops"},
     }
-    if "peak_flops" in usage:
-        metrics["perf/mfu_actor"] = metrics["perf/update_tflops"] * 1e12 / usage["peak_flops"]
-    for phase in ("gen", "reward", "old", "ref", "adv", "update_actor"):
-        if f"timing_s/{phase}" in timings:
+    for role in ("actor", "critic"):
+        if "peak_flops" in usage and f"perf/tflops_{role}" in so_far:
+            metrics[f"perf/mfu_{role}"] = so_far[f"perf/tflops_{role}"] * 1e12 / usage["peak_flops"]
+    for phase in ("gen", "reward", "old", "ref", "values", "adv", "update_critic", "update_actor"):
+        if f"timing_s/{phase}" in so_far:
             count = generated if phase in ("gen", "reward") else tokens
-            metrics[f"timing_per_token_ms/{phase}"] = 1000 * timings[f"timing_s/{phase}"] / count
-    return metrics | _balance(batch, devices // config.worker.actor.ulysses_size)
+            metrics[f"timing_per_token_ms/{phase}"] = 1000 * so_far[f"timing_s/{phase}"] / count
+    return metrics | _balance(batch, config.learner_ranks // config.worker.actor.ulysses_size)
 
 
 def _balance(batch: Batch, hands: int) -> dict[str, float]:

@@ -74,5 +74,5 @@ def _record(workload: Workload, line: dict) -> dict:
         "generated_tokens": round(line["response_length"]["mean"] * workload.prompts * workload.n),
         "prompt_tokens": line["prompt_length"]["mean"],
         "logprob_gap": line["rollout"]["logprob_gap_mean"],
-        **{name: perf[name] for name in ("update_tflops", "mfu_actor", "max_memory_allocated_gb") if name in perf},
+        **{name: perf[name] for name in ("tflops_actor", "mfu_actor", "max_memory_allocated_gb") if name in perf},
     }

@@ -79,7 +79,7 @@ def scaling(video: Workload, scratch: Path, device: str) -> dict:
     for name, (workload, steps_of_rows) in cases.items():
         model = prepare(workload, scratch / name, steps_of_rows, device, offline=True)
         results[name] = measured = _measure(workload, model, scratch / name, 3, device)
-        measured["update_tflop"] = measured["update_tflops"] * measured["update_s"]
+        measured["update_tflop"] = measured["tflops_actor"] * measured["update_s"]
         time_ratio, work_ratio = (measured[key] / results["base"][key] for key in ("step_s", "update_tflop"))
         print(
             f"{name:13} {measured['step_s']:6.2f} s: {time_ratio:5.1f}x the time for {work_ratio:5.1f}x the work",

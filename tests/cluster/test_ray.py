@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from easyr1.cluster.workers import deal
+from easyr1.cluster.dealing import deal
 from tests.support.prompts import assert_same_gradients
 from tests.support.runs import MIXED_ROWS, Project, alive, children, wait_for
 

@@ -58,7 +58,7 @@ def signal_in(monkeypatch, owner, method, when):
 @pytest.mark.parametrize(
     ("moment", "saved"),
     [
-        ((Rollouts, "_generate_and_score", lambda _self, _requests, _tasks, step, _watch: step == 3), 2),
+        ((Rollouts, "generate_and_score", lambda _self, _requests, _tasks, step, _watch: step == 3), 2),
         ((Grpo, "assign_advantages", lambda grpo, _batch: grpo.workers.version == 2), 1),
         ((Grpo, "update", lambda grpo, *_: grpo.workers.version == 4), 3),
         ((loop, "validate", lambda *arguments: arguments[-1] == 2), 2),

@@ -36,7 +36,7 @@ from easyr1.rollout.vllm_engine import VllmEngine
 
 wake = VllmEngine.wake
 VllmEngine.sleep = lambda engine: None
-VllmEngine.wake = lambda engine, weights, version, done: version or wake(engine, weights, version, done)
+VllmEngine.wake = lambda engine, weights, version, after_sync: version or wake(engine, weights, version, after_sync)
 sys.exit(main(["train", *sys.argv[1:]]))
 """
 

@@ -13,6 +13,8 @@ from easyr1.records import MediaKind, MediaShape, Prompt
 
 
 class ProcessorFormat(PromptFormat):
+    can_extend = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._count = cache(self._count_tokens)

@@ -32,12 +32,13 @@ class SmolFormat(PromptFormat):
     def placeholders(self) -> Mapping[MediaKind, str]:
         return {"image": "<image>", "video": "<video>"}
 
-    def _apply_template(self, messages: list[Message]) -> str:
+    def _apply_template(self, messages: list[Message], tools: list[Any] | None) -> str:
         # The published templates drop video parts, so the placeholder goes in as text.
         def spelled(part: dict[str, Any]) -> dict[str, Any]:
             return {"type": "text", "text": "<video>"} if part["type"] == "video" else part
 
-        return super()._apply_template([{**each, "content": list(map(spelled, each["content"]))} for each in messages])
+        messages = [{**each, "content": list(map(spelled, each["content"]))} for each in messages]
+        return super()._apply_template(messages, tools)
 
     def fit(self, kind: MediaKind, size: Size, row_has_video: bool) -> Size:
         # Frames are never tiled, and vLLM tiles either all of a prompt's pictures or none.
@@ -91,15 +92,17 @@ class SmolFormat(PromptFormat):
     def vllm_prompt(self, prompt: Prompt) -> dict[str, Any]:
         if not prompt.media:
             return super().vllm_prompt(prompt)
-        shapes = [medium.shape for medium in prompt.media]  # vLLM takes no video here, so each frame is an image
-        text = self.substitute(prompt.text, shapes, [self._captioned(shape, "<image>") for shape in shapes])
         frames = [(medium, *each) for medium in prompt.media for each in enumerate(medium.pixels.get())]
         return {
-            "prompt_token_ids": self.tokenize(text),
+            "prompt_token_ids": self.unexpanded_ids(prompt),
             "multi_modal_data": {"image": [Image.fromarray(frame) for _, _, frame in frames]},
             "multi_modal_uuids": {"image": [f"{medium.digest}-{index}" for medium, index, _ in frames]},
-            "mm_processor_kwargs": self._processor_options(shapes[0]),
+            "mm_processor_kwargs": self._processor_options(prompt.media[0].shape),
         }
+
+    def unexpanded_text(self, text: str, shapes: Sequence[MediaShape]) -> str:
+        # vLLM takes no video here, so each frame is an image.
+        return self.substitute(text, shapes, [self._captioned(shape, "<image>") for shape in shapes])
 
 
 class SmolAdapter(Adapter):

@@ -13,6 +13,12 @@ function mediumView(medium) {
   return html("figure", {}, html("div", { class: frames.length > 1 ? "frames" : "picture" }, frames), caption);
 }
 
+function turnView(turn) {
+  const heading = html("h4", {}, `Turn ${turn.number}`, turn.valid ? null : html("span", { class: "cut" }, " invalid"));
+  const seen = [turn.media.map(mediumView), html("pre", { class: "seen" }, turn.observation)];
+  return html("div", { class: "turn" }, heading, ...seen, html("pre", { class: "said" }, turn.text));
+}
+
 function responseView(response) {
   const { advantage } = response;
   const tone = advantage > 0 ? "better" : advantage < 0 ? "worse" : "level";
@@ -24,7 +30,7 @@ function responseView(response) {
     response.cut ? html("span", { class: "cut" }, "cut at the limit") : null,
   ];
   const text = response.text ? html("pre", {}, response.text) : note("Empty response.");
-  return html("li", { class: `response ${tone}` }, html("div", { class: "facts" }, facts), text);
+  return html("li", { class: `response ${tone}` }, html("div", { class: "facts" }, facts), response.turns?.map(turnView) ?? text);
 }
 
 function groupView(group) {

@@ -1,10 +1,13 @@
-"""The parent of each scoring process. It runs no user code, so it can clean up even after the trainer's death."""
+"""The parent of each process that runs a user's script. It runs none, so it can clean up after the trainer's death."""
 
 import contextlib
 import ctypes
+import importlib
 import os
 import select
 import signal
+import socket
+import subprocess
 import sys
 
 import psutil
@@ -13,8 +16,30 @@ import psutil
 OUTSIDE_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
+# With -P and the trainer's paths last, a `random.py` in the working folder cannot hide the standard library's.
+_BOOTSTRAP = """import sys
+sys.path += [path for path in dict.fromkeys(sys.argv[4:]) if path not in sys.path]
+from easyr1.keeper import main
+main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))"""
 
-def main(channel: int, trainer: int) -> None:
+
+def start_kept(module: str) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Run `module.serve(descriptor)` under a keeper. Returns the keeper, and this end of the worker's socket."""
+    paths = [os.path.abspath(path) for path in [*sys.path, "."]]
+    ours, theirs = socket.socketpair()
+    with theirs:
+        keeper = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, module, str(theirs.fileno()), str(os.getpid()), *paths],
+            stdin=subprocess.PIPE,
+            stdout=2,  # the script's prints stay out of a command's results
+            pass_fds=[theirs.fileno()],
+            env={"PYTHONHASHSEED": "0", **os.environ},
+            start_new_session=True,  # Ctrl-C is for the trainer, which may want to finish its step
+        )
+    return keeper, ours
+
+
+def main(module: str, channel: int, trainer: int) -> None:
     """Fork the worker. When it ends, the trainer ends or a byte arrives on stdin, kill all that it started."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children
     worker = os.fork()
@@ -24,9 +49,7 @@ def main(channel: int, trainer: int) -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for number in OUTSIDE_SIGNALS:
             signal.signal(number, signal.SIG_DFL)  # a KeyboardInterrupt would pass for the script's own error
-        from easyr1.rewards.worker import serve
-
-        return serve(channel)
+        return importlib.import_module(module).serve(channel)
     for number in OUTSIDE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     os.close(channel)

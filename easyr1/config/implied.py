@@ -1,0 +1,28 @@
+"""Keys whose values follow from others."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from easyr1.config.schema import Config
+
+
+def imply_keys(config: Config, given: Mapping[str, Any]) -> None:
+    """`given` is what the user wrote, where that differs from leaving a key at its default."""
+    actor, critic = config.worker.actor, config.worker.critic
+    for optim in (actor.optim, critic.optim):
+        optim.lr_scheduler_type = optim.warmup_style or optim.lr_scheduler_type
+    if not config.uses_critic:
+        return
+    if not critic.model.model_path:
+        for name in ("model_path", "tokenizer_path", "override_config", "trust_remote_code"):
+            setattr(critic.model, name, getattr(critic.model, name) or copy.deepcopy(getattr(actor.model, name)))
+    if not _is_given(given, "worker", "critic", "global_batch_size"):
+        critic.global_batch_size = actor.global_batch_size
+    if config.algorithm.adv_estimator == "webrl":  # a step is a phase, and its loss holds its own KL constraint
+        config.algorithm.disable_kl, actor.loss_avg_mode = True, "seq"
+        config.trainer.save_freq, config.trainer.export_every_save = 1, True
+
+
+def _is_given(values: Any, *path: str) -> bool:
+    return not path or (isinstance(values, Mapping) and path[0] in values and _is_given(values[path[0]], *path[1:]))

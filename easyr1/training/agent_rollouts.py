@@ -1,0 +1,121 @@
+"""Rollouts whose episodes an environment or a workflow plays. This side serves their calls from the engines."""
+
+import dataclasses
+import itertools
+import queue
+from collections import deque
+from concurrent.futures import Future, wait
+from typing import Any
+
+import numpy as np
+
+from easyr1.agents.arena import Arena, Call
+from easyr1.agents.chat import Chat
+from easyr1.cluster.engines import Generation
+from easyr1.messages import RowFault, UserError, log
+from easyr1.records import Episode, Group, Prompt, Task
+from easyr1.rollout.engine import Request, Sampling
+from easyr1.tracking.metrics import spread
+from easyr1.training.rollouts import Draw, Rollouts
+from easyr1.training.stopwatch import Stopwatch
+
+_RECENT, _FEWEST_JUDGED, _WARNINGS = 500, 16, 3
+_IDLE_SECONDS = 0.2  # between looks at Ctrl-C
+
+
+class AgentRollouts(Rollouts):
+    def __init__(self, *arguments: Any, arena: Arena) -> None:
+        super().__init__(*arguments)
+        self.arena, self.chat = arena, Chat(self.config, self.format, self.workers.executor.store)
+        self.recent_episodes_failed: deque[bool] = deque(maxlen=_RECENT)
+        self.episodes_failed = 0
+
+    def generate_and_score(
+        self, requests: list[Request], tasks: list[Task], step: int, watch: Stopwatch
+    ) -> list[Group]:
+        plays = [
+            [self.arena.play(self.chat, task, request, index) for index in range(request.n)]
+            for request, task in zip(requests, tasks, strict=True)
+        ]
+        unfinished = {play: task for own, task in zip(plays, tasks, strict=True) for play in own}
+        try:
+            with watch("gen"):
+                self._serve(unfinished, self.workers.engines.choose(requests), watch)
+        finally:
+            for play in unfinished:
+                play.cancel()
+        groups = [
+            Group(task, [episode for play in own if isinstance(episode := play.result(), Episode)])
+            for task, own in zip(tasks, plays, strict=True)
+        ]
+        if self.rewards:
+            scored = [group for group in groups if group.episodes]
+            size = self.groups_per_reward_call(requests)
+            self.collect_scores([self.score(scored[i : i + size], step) for i in range(0, len(scored), size)], watch)
+        return groups
+
+    def first_prompts(self, draws: list[Draw], sampling: Sampling) -> list[Prompt | None]:
+        """Each episode is played up to its first call."""
+        probes = [
+            prompt and self.arena.first_prompt(self.chat, draw.task, Request(0, prompt, 1, draw.seed, sampling))
+            for draw, prompt in zip(draws, super().first_prompts(draws, sampling), strict=True)
+        ]
+        while wait(filter(None, probes), _IDLE_SECONDS).not_done:
+            self.interrupts.check()
+        return [probe.result() if probe else None for probe in probes]
+
+    def _serve(self, unfinished: dict[Future[Episode | str], Task], engine_of: list[int], watch: Stopwatch) -> None:
+        """Until every episode has ended. A group keeps to one engine, whose prefix cache holds its turns so far."""
+        total, numbers = len(unfinished), itertools.count()
+        calls: dict[int, Call] = {}
+        with Generation(self.workers.engines) as generation:
+            while unfinished:
+                self.interrupts.check()
+                arrivals = self._arrivals(block=not generation.busy)
+                for call in filter(None, arrivals):
+                    if call.request.id < len(engine_of):  # else it is left over from an abandoned round
+                        calls[number := next(numbers)] = call
+                        generation.submit(dataclasses.replace(call.request, id=number), engine_of[call.request.id])
+                try:
+                    for completion in generation.advance() if generation.busy else []:
+                        calls.pop(completion.request_id).answer.set_result(completion)
+                except RowFault as fault:
+                    request_id = calls[fault.request_id].request.id if fault.request_id in calls else None
+                    raise RowFault(fault.message, request_id, fault.digests) from None
+                if None in arrivals:
+                    for play in [each for each in unfinished if each.done()]:
+                        self._count(play.result(), unfinished.pop(play))
+                    if not self.config.worker.rollout.disable_tqdm:
+                        watch.show(f"episodes {total - len(unfinished)}/{total}")
+
+    def _arrivals(self, block: bool) -> list[Call | None]:
+        """None among them means that an episode has ended."""
+        arrivals: list[Call | None] = []
+        try:
+            while True:
+                arrivals.append(self.arena.calls.get(block and not arrivals, _IDLE_SECONDS))
+        except queue.Empty:
+            return arrivals
+
+    def _count(self, outcome: Episode | str, task: Task) -> None:
+        recent, limit = self.recent_episodes_failed, self.config.worker.reward.max_failure_share
+        recent.append(isinstance(outcome, str))
+        if isinstance(outcome, Episode):
+            return
+        if sum(recent) > limit * max(len(recent), _FEWEST_JUDGED):
+            raise UserError(
+                f"{sum(recent)} of the last {len(recent)} episodes failed, which is over "
+                f"worker.reward.max_failure_share={limit}. The latest, on {task.location}:\n{outcome}"
+            )
+        self.episodes_failed += 1
+        if self.episodes_failed <= _WARNINGS:
+            more = "\nFurther ones are only counted." * (self.episodes_failed == _WARNINGS)
+            log.warning(f"An episode on {task.location} failed, and is left out:\n{outcome}{more}")
+
+    def metrics(self, groups: list[Group]) -> dict[str, float]:
+        episodes = [episode for group in groups for episode in group.episodes]
+        return {
+            **spread("episode/reward", [episode.reward for episode in episodes]),
+            **spread("episode/length", [len(episode.turns) for episode in episodes]),
+            "episode/valid_action_ratio": float(np.mean([turn.valid for each in episodes for turn in each.turns])),
+        }
