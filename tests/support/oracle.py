@@ -43,10 +43,15 @@ def frames_as_images(processor, prompt):
     return dict(processor(text=[prompt.text.replace("<video>", spelled)], images=[images], **options))
 
 
-def response_distribution(model, processor, prompt, response, temperature=1.0):
-    """Log-probs [response tokens, vocabulary], with placeholders and unused ids masked."""
+def response_distribution(model, processor, prompt, response, temperature=1.0, sampled=False):
+    """Log-probs [response tokens, vocabulary], with placeholders and unused ids masked.
+
+    With `sampled`, the prompt holds earlier responses, whose text may not give their ids again.
+    """
     inputs = inputs_for(processor, prompt)
-    assert inputs["input_ids"][0].tolist() == prompt.ids.tolist()
+    assert sampled or inputs["input_ids"][0].tolist() == prompt.ids.tolist()
+    if sampled and "mm_token_type_ids" in inputs:
+        inputs["mm_token_type_ids"] = torch.tensor(processor.create_mm_token_type_ids([prompt.ids.tolist()]))
     inputs.pop("attention_mask", None)
     inputs["input_ids"] = torch.tensor(np.r_[prompt.ids, response])[None]
     if "mm_token_type_ids" in inputs:
@@ -59,8 +64,9 @@ def response_distribution(model, processor, prompt, response, temperature=1.0):
     return logits.masked_fill(banned, -1e4).log_softmax(-1)
 
 
-def response_log_probs(model, processor, prompt, response, temperature=1.0):
-    return response_distribution(model, processor, prompt, response, temperature)[range(len(response)), response]
+def response_log_probs(model, processor, prompt, response, temperature=1.0, sampled=False):
+    distribution = response_distribution(model, processor, prompt, response, temperature, sampled)
+    return distribution[range(len(response)), response]
 
 
 def policy_gradient(folder, trunks, temperature=1.0):

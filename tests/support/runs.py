@@ -65,7 +65,7 @@ class Project:
     """A user's folder: a table, a reward and a config. Each run in it has a name."""
 
     def __init__(self, folder, model, rows=TEXT_ROWS, reward=REWARD, frame_lists=False):
-        self.folder, self.config = Path(folder), Path(folder) / "config.yaml"
+        self.folder, self.config, self.model = Path(folder), Path(folder) / "config.yaml", model
         self.folder.mkdir(parents=True, exist_ok=True)
         self.tag = uuid.uuid4().hex  # in the environment of every process that its commands start
         (self.folder / "reward.py").write_text(reward)
