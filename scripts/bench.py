@@ -73,8 +73,7 @@ def summary(records: list[dict], host_memory: float) -> dict:
 
 
 def compare(workload, folder: Path, options: argparse.Namespace, device: str) -> dict:
-    warm_up = int(device == "cuda")
-    steps = options.steps + warm_up
+    warm_up, steps = 1, options.steps + 1
     model, _ = in_fresh_process("workloads", "prepare", workload, folder, steps, device, options.offline)
     # With a frozen tower, a second epoch shows the feature cache. It is kept out of the speedup.
     records, memory = in_fresh_process(
@@ -109,15 +108,18 @@ def main() -> int:
     )
     parser.add_argument("--steps", type=int, default=3, help="timed steps per trainer")
     parser.add_argument("--offline", action="store_true", help="random weights of the same sizes, instead of downloads")
-    parser.add_argument("--study", choices=["ablations", "scaling"], help="measure this instead")
+    parser.add_argument("--study", choices=["ablations", "scaling", "overlap"], help="measure this instead")
     options = parser.parse_args()
     install(bool(options.peer))
     from benchmark import workloads
 
     from easyr1.config.hardware import count_gpus
+    from easyr1.host_memory import use_huge_pages
     from easyr1.messages import quiet_libraries
 
     quiet_libraries()
+    if not count_gpus():
+        use_huge_pages()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     options.offline |= os.environ.get("HF_HUB_OFFLINE", "0") != "0"
     device = "cuda" if count_gpus() else "cpu"
@@ -130,10 +132,12 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as scratch:
         if options.study:
-            from benchmark import studies
+            from benchmark import overlap, studies
 
             if options.study == "ablations":
                 results = studies.ablations(chosen, Path(scratch), options.steps + 1, device, options.offline)
+            elif options.study == "overlap":
+                results = overlap.study(Path(scratch), device)
             else:
                 results = studies.scaling(sized["video"], Path(scratch), device)
             write()

@@ -72,7 +72,8 @@ def _count(body: dict[str, Any], name: str) -> int | None:
 
 def _message(given: dict[str, Any], load: Callable[[str], Medium], media: list[Medium]) -> Message:
     content, parts = given.get("content") or "", []
-    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+    listed: list[Any] = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    for part in listed:
         if (kind := part["type"]) == "text":
             parts.append({"type": "text", "text": part["text"].encode().decode()})  # refuses what is not valid text
         elif kind in ("image_url", "video_url"):
@@ -94,7 +95,7 @@ def wire_messages(messages: list[Message]) -> list[dict[str, Any]]:
     """A row's prompt as an agent can send it back. Its media go by reference, and are not decoded again."""
     written, media = [], 0
     for message in messages:
-        parts = []
+        parts: list[Any] = []
         for part in message["content"]:
             kind = f"{part['type']}_url"
             parts.append(part if part["type"] == "text" else {"type": kind, kind: {"url": f"{TASK_MEDIUM}{media}"}})

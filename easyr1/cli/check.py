@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from contextlib import nullcontext
 
 from easyr1.cli.train import add_settings
 from easyr1.config.load import load_config
@@ -15,7 +16,8 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     config = load_config([*options.settings, *["trainer.device=cuda"] * bool(options.gpu)], check_hardware=False)
     # The reward's process starts first, and imports the user's script while this one imports torch.
-    with RewardPool(dataclasses.replace(config.worker.reward, num_cpus=1)) as rewards:
+    reward = dataclasses.replace(config.worker.reward, num_cpus=1)
+    with RewardPool(reward) if reward.reward_function else nullcontext() as rewards:
         from easyr1.preflight.check import Check, run_sections
 
         check = Check(config, rewards, options.gpu or local_card(config), options.all_keys, options.response)

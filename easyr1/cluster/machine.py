@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from easyr1.config.schema import Config
+from easyr1.host_memory import keep_freed_memory
 from easyr1.messages import UserError, warn_once
 
 LOOPBACK = "127.0.0.1"
@@ -50,6 +51,7 @@ def join_ranks(config: Config, rank: int, size: int, meeting: Meeting) -> None:
 
 def claim_device(config: Config) -> torch.device:
     if config.trainer.device == "cpu":
+        keep_freed_memory()
         return torch.device("cpu")
     if not torch.cuda.is_available():
         built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"

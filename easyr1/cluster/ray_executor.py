@@ -7,7 +7,6 @@ import os
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
@@ -19,27 +18,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from easyr1.cluster.executor import Executor, WorkerLost
 from easyr1.cluster.machine import Meeting, claim_device, join_ranks, open_meeting
+from easyr1.cluster.ray_pixels import PixelOwner, RayPixels
 from easyr1.cluster.worker import EngineWorker, LearnerWorker, Worker, WorkerSpec
 from easyr1.messages import RowFault, UserError, listing, log, warn_once
 
 _GRACE_SECONDS = 5  # after one rank fails, for the others to report too
 _START_SECONDS = 300
 _LOST_PEER = ("timed out", "timeout", "connection closed", "connection reset", "broken pipe", "nccl")
-
-
-@dataclass(frozen=True)
-class RayPixels:
-    """Pixels in Ray's object store, which frees them when the last handle goes."""
-
-    reference: Any
-
-    @classmethod
-    def put(cls, array: np.ndarray, owner: Any = None) -> "RayPixels":
-        """They die with their owner: this process, unless an actor is named."""
-        return cls(ray.put(array, _owner=owner))
-
-    def get(self) -> np.ndarray:
-        return ray.get(self.reference)
 
 
 class Reply(NamedTuple):
@@ -66,15 +51,15 @@ class _Host:
         meeting, self.store = open_meeting(ray.util.get_node_ip_address())
         return meeting
 
-    def build(self, spec: WorkerSpec, rank: int, size: int, meeting: Meeting, learner: Any) -> None:
-        """With a `learner` actor, this is an engine's rank. Its pixels must outlive it, since training reads them."""
+    def build(self, spec: WorkerSpec, rank: int, size: int, meeting: Meeting, pixel_owner: Any) -> None:
+        """With a `pixel_owner`, this is a separate engine's rank."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // (spec.config.trainer.n_gpus_per_node or 1)))
         device = claim_device(spec.config)
         join_ranks(spec.config, rank, size, meeting)
         self.worker: LearnerWorker | EngineWorker
-        if learner:
-            self.worker = EngineWorker(spec, device, partial(RayPixels.put, owner=learner))
+        if pixel_owner:
+            self.worker = EngineWorker(spec, device, partial(RayPixels.put_through, pixel_owner))
         elif spec.config.worker.hybrid_engine:
             self.worker = Worker(spec, device, RayPixels.put)
         else:
@@ -101,17 +86,29 @@ class RayExecutor(Executor):
         share = {"num_gpus": 1, "num_cpus": 0} if config.trainer.device == "cuda" else {"num_cpus": 1}
         self.actors: list[Any] = []
         self._ready = False
+        self._group, self._pixel_owners = group, dict[int, Any]()
+        nodes = [place // (config.trainer.n_gpus_per_node or 1) for place in places]
         try:
-            for place in places:
-                node = PlacementGroupSchedulingStrategy(group, place // (config.trainer.n_gpus_per_node or 1))
-                self.actors.append(ray.remote(_Host).options(scheduling_strategy=node, **share).remote())
+            for node in nodes:
+                self.actors.append(self._actor(_Host, node, **share))
             # Ray retries a worker that cannot start for ever.
             [meeting] = self.results([self._start(0, "open_meeting")], max(self.timeout, _START_SECONDS))
         except BaseException:
             self.close()
             raise
-        setup = (self.size, meeting, learners and learners.actors[0])
-        self._building = [self._start(rank, "build", spec, rank, *setup) for rank in range(self.size)]
+        self._building = [
+            self._start(rank, "build", spec, rank, self.size, meeting, learners and learners._pixel_owner(node))
+            for rank, node in enumerate(nodes)
+        ]
+
+    def _actor(self, kind: type, node: int, **share: int) -> Any:
+        strategy = PlacementGroupSchedulingStrategy(self._group, node)
+        return ray.remote(kind).options(scheduling_strategy=strategy, **share).remote()
+
+    def _pixel_owner(self, node: int) -> Any:
+        if node not in self._pixel_owners:
+            self._pixel_owners[node] = self._actor(PixelOwner, node, num_cpus=0)
+        return self._pixel_owners[node]
 
     def wait_ready(self) -> None:
         self.results(self._building)
@@ -155,7 +152,7 @@ class RayExecutor(Executor):
             closing = [call.reference for call in self.start_all("close")]
             ray.wait(closing, num_returns=self.size, timeout=_GRACE_SECONDS)
         self._ready = False
-        for actor in self.actors:
+        for actor in [*self.actors, *self._pixel_owners.values()]:
             ray.kill(actor)
 
 

@@ -56,6 +56,8 @@ class _StoredModel:
         return saved + self.with_optimizer * self.learner.optimizer.state_bytes()
 
     def start_save(self, folder: Path) -> Future[None]:
+        if self.with_optimizer and not self.learner.optimizer.state:  # no update yet, as in the critic's warm-up
+            self._allocate_optimizer()
         state = self._model() | (self._optimizer() if self.with_optimizer else {})
         return tensors.start_save(state, folder, self.group)
 
@@ -67,14 +69,17 @@ class _StoredModel:
             load_foreign(self._model(), folder, learner.config.worker.actor.model)
         else:
             if not learner.config.trainer.val_only:
-                learner.optimizer.allocate()
+                self._allocate_optimizer()
             optimizer = self._optimizer()
             has_optimizer = bool(optimizer) and optimizer.keys() <= tensors.stored_names(folder)
             tensors.load(self._model() | (optimizer if has_optimizer else {}), folder, self.group)
-            if learner.config.worker.actor.offload.offload_optimizer:
-                learner.optimizer.move(torch.device("cpu"))
         learner.share_frozen_features()
         return has_optimizer
+
+    def _allocate_optimizer(self) -> None:
+        self.learner.optimizer.allocate()
+        if self.learner.config.worker.actor.offload.offload_optimizer:
+            self.learner.optimizer.move(torch.device("cpu"))
 
     def _model(self) -> dict[str, Tensor]:
         return {f"model.{name}": each.detach() for name, each in self.learner.weights.to_save().items()}

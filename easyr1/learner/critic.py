@@ -32,8 +32,8 @@ def require_same_prompts(config: Config, actors: PromptFormat) -> None:
     ours = load_format(as_actor(config), actors.processor.chat_template)
     if _reading(ours) != _reading(actors):
         raise UserError(
-            f"worker.critic.model.model_path: {config.worker.critic.model.model_path} does not turn text and media into "
-            "the same tokens as the actor. Choose a model of the actor's family, or leave it unset."
+            f"worker.critic.model.model_path: {config.worker.critic.model.model_path} does not turn text and media "
+            "into the same tokens as the actor. Choose a model of the actor's family, or leave it unset."
         )
     if config.worker.critic.ulysses_size > 1 and (reason := why_no_sharing(ours.model_config)):
         raise UserError(f"worker.critic.ulysses_size: this model cannot be packed, since {reason}. Set it to 1.")

@@ -32,9 +32,8 @@ from easyr1.records import Branch, Trunk
 
 Trained = Literal["actor", "critic"]
 Role = Literal["actor", "critic", "reference"]
-BranchScores = list[
-    list[np.ndarray]
-]  # [trunk][branch]: the fields of `TokenScores` as [tokens, 4], or values as [tokens, 1]
+# [trunk][branch]: the fields of `TokenScores` as [tokens, 4], or values as [tokens, 1]
+BranchScores = list[list[np.ndarray]]
 
 _CPU = torch.device("cpu")
 

@@ -12,6 +12,7 @@ from easyr1.learner.policy import Policy
 from easyr1.learner.ranks import Ranks
 from easyr1.learner.sharding import assign, needs_fsdp, shard
 from easyr1.models.adapter import decoder_layers, tower_parameters
+from easyr1.models.products import use_fastest_products
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import ADAPTERS, takes_packed_path
 from easyr1.models.source import DTYPES, empty_model, load_pretrained
@@ -67,6 +68,7 @@ def attach_adapter(
 ) -> Tower:
     adapter = ADAPTERS[model.config.model_type](model, prompt_format)
     adapter.install_attention(device, dtype)
+    use_fastest_products(model, device)
     return Tower(adapter, cache)
 
 
@@ -102,7 +104,7 @@ def _fill(policy: Policy, config: Config, fsdp: FsdpConfig, blank: Tensor | None
         source = dict(pretrained.named_parameters(remove_duplicate=False)) | dict(pretrained.named_buffers())
     for name, target in itertools.chain(policy.model.named_parameters(), policy.model.named_buffers()):
         name = lora.plain_name(name)
-        if target is blank:
+        if blank is not None and target is blank:
             assign(target, torch.zeros(target.shape), ranks.device, from_rank_0=False)
         elif lora.is_adapter(name):
             assign(target, lora.initial_adapter(name, target.shape, config.data.seed), ranks.device, from_rank_0=False)

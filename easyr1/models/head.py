@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from easyr1.models.products import product
+
 BANNED_LOGIT = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 _CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**28}
 
@@ -55,7 +57,7 @@ class HeadInput(NamedTuple):
     weight: Tensor | None  # [vocabulary, hidden]
 
     def logits(self, rows: slice) -> Tensor:
-        return self.hidden[rows] if self.weight is None else self.hidden[rows] @ self.weight.T
+        return self.hidden[rows] if self.weight is None else product(self.hidden[rows], self.weight)
 
 
 Head = Callable[[HeadInput, Tensor, HeadInput | None], Tensor]  # also takes the targets, and the reference's logits
@@ -147,14 +149,15 @@ class _Chunked(torch.autograd.Function):
         hidden, weight, targets = ctx.saved_tensors
         head, trains_weight = ctx.head, ctx.needs_input_grad[1]
         of_hidden = torch.empty_like(hidden)
-        # Summing many chunks in half precision would lose the small ones.
-        of_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
+        of_weight = None
         for rows, logits, ref_logits in _chunks(HeadInput(hidden, weight), ctx.reference):
             arguments = (targets[rows], head.distribution, ref_logits, upstream[rows], head.entropy_gradient)
             of_logits = head.run(_logit_gradient, logits, *arguments)
-            of_hidden[rows] = of_logits @ weight
-            if of_weight is not None and weight.dtype == torch.float32:
-                of_weight.addmm_(of_logits.T, hidden[rows])
-            elif of_weight is not None:
-                of_weight += of_logits.T @ hidden[rows]
-        return of_hidden, None if of_weight is None else of_weight.to(weight.dtype), None, None, None
+            of_hidden[rows] = product(of_logits, weight.T)
+            if trains_weight:  # summing many chunks in half precision would lose the small ones
+                part = product(of_logits.T, hidden[rows].T)
+                of_weight = part.float() if of_weight is None else of_weight.add_(part)
+                del part
+        if trains_weight:  # a Ulysses rank may hold no response token
+            of_weight = torch.zeros_like(weight) if of_weight is None else of_weight.to(weight.dtype)
+        return of_hidden, of_weight, None, None, None

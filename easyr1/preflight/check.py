@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from easyr1.algorithms.advantages import make_estimator
 from easyr1.config.schema import LOSSES, Config
 from easyr1.data.dataset import load_datasets
 from easyr1.messages import UserError
@@ -14,7 +13,10 @@ from easyr1.preflight.activations import Longest
 from easyr1.preflight.cards import Card
 from easyr1.preflight.fit import describe_fit
 from easyr1.preflight.model_size import size_up
+from easyr1.preflight.split import describe_split
 from easyr1.rewards.pool import RewardPool
+from easyr1.training.assembly import Assembly
+from easyr1.training.interrupts import Interrupts
 from easyr1.training.run import note_plain_path
 
 # It yields its lines, and raises a `UserError` for what would stop the run.
@@ -26,7 +28,7 @@ _ANSWERS_DRAWN = 30
 
 class Check:
     def __init__(
-        self, config: Config, rewards: RewardPool, card: Card, every_key: bool, responses: Sequence[str]
+        self, config: Config, rewards: RewardPool | None, card: Card, every_key: bool, responses: Sequence[str]
     ) -> None:
         self.config, self.rewards, self.card = config, rewards, card
         self.every_key, self.responses = every_key, responses
@@ -65,11 +67,16 @@ class Check:
         yield from settings.describe_passes(self.config)
         if self.survey:
             yield from settings.describe_length(self.config, len(self.survey.tasks))
+        if not self.config.worker.hybrid_engine:
+            yield from describe_split(self.config, self._longest().prompt)
 
     def prompt(self) -> Iterator[str]:
         yield from rows.describe_prompt(self.survey.tasks[0], self.format) if self.survey else [_NO_ROWS]
 
     def reward(self) -> Iterator[str]:
+        if self.rewards is None or self.config.worker.agent.enabled:
+            yield "It takes an episode to try an agent's reward. Run with trainer.val_only=true for that."
+            return
         self.rewards.wait_ready()
         if not self.survey:
             yield _NO_ROWS
@@ -81,9 +88,11 @@ class Check:
             yield from reward_trial.describe_responses(tasks[0], self.responses, score)
 
     def algorithm(self) -> Iterator[str]:
-        """A user's estimator and loss are imported, but not called."""
+        """A user's scripts are imported, but not called."""
         algorithm, loss = self.config.algorithm, self.config.worker.actor.loss_type
-        make_estimator(algorithm)
+        rewards = self.rewards if self.config.worker.agent.enabled else None  # else its own section has tried it
+        with Assembly(self.config, rewards, Interrupts()) as assembly:
+            assembly.prepare(self.format)
         if loss not in LOSSES:
             Plugin.read(loss, "worker.actor.loss_type").load()
         place = "loss" if algorithm.use_kl_loss else "reward"
@@ -91,10 +100,13 @@ class Check:
         yield f"Advantages: {algorithm.adv_estimator}. Loss: {loss}. KL: {kl}."
 
     def memory(self) -> Iterator[str]:
+        return describe_fit(self.config, size_up(self.config, self.format), self._longest(), self.card)
+
+    def _longest(self) -> Longest:
         data = self.config.data
-        at_the_limit = Longest(data.max_prompt_length, data.max_prompt_length * bool(self.format.placeholders))
-        longest = self.survey.longest(data) if self.survey else at_the_limit
-        return describe_fit(self.config, size_up(self.config, self.format), longest, self.card)
+        if self.survey and not self.config.worker.agent.enabled:  # an agent's prompts grow
+            return self.survey.longest(data)
+        return Longest(data.max_prompt_length, data.max_prompt_length * bool(self.format.placeholders))
 
 
 def run_sections(sections: dict[str, Section], show: Callable[[str], None]) -> list[str]:

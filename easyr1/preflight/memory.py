@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from easyr1.config.checks import longest_response
 from easyr1.config.schema import Config, FsdpConfig
+from easyr1.learner.critic import as_actor
 from easyr1.learner.sharding import WHOLE_GRADIENT_SHARE, needs_fsdp
 from easyr1.models.source import DTYPES
 from easyr1.preflight.activations import FP32, Activations, Longest, inference_bytes
@@ -50,18 +51,27 @@ class Estimate:
         self.on_gpu = config.trainer.device == "cuda"
         self.stored, self.computed = _width(self.actor.fsdp.torch_dtype), _width(self.actor.fsdp.mp_param_dtype)
         self.has_reference = config.uses_kl and not self.actor.model.lora.rank and not config.trainer.val_only
+        self.shared = config.worker.hybrid_engine
+        self.critic = size.critic and Estimate(as_actor(config), size.critic, longest, room)
 
     def phases(self) -> list[Phase]:
         phases = [self.weight_sync(), *self.vllm_start(), self.generation()]
         if self.config.trainer.val_only:
             return phases
         scores = self.config.uses_kl or self.actor.global_batch_size < self.config.data.rollout_batch_size
-        return [*phases, *[self.scoring()] * scores, self.update(), self.optimizer_step()]
+        return [*phases, *[self.scoring()] * scores, self.update(), self.optimizer_step(), *self.critic_update()]
+
+    def critic_update(self) -> list[Phase]:
+        if not self.critic:
+            return []
+        parts = max(self.critic.update(), self.critic.optimizer_step(), key=lambda phase: phase.tensors).parts
+        beside = sum(size for name, size in self._resident().items() if name != "critic")
+        return [self._phase("critic's update", parts | {"actor": beside})]
 
     def weight_sync(self) -> Phase:
         """An actor that is offloaded leaves only when the engine has its weights."""
         in_flight = 2 * FP32 if self.actor.model.lora.rank else _width(self.rollout.dtype)
-        parts = {"engine": self._engine_weights(), "buffers": self.size.largest_tensor * in_flight}
+        parts = {"engine": self._engine_weights() * self.shared, "buffers": self.size.largest_tensor * in_flight}
         return self._phase("weight sync", self._resident() | parts)
 
     def vllm_start(self) -> list[Phase]:
@@ -78,10 +88,10 @@ class Estimate:
         return [Phase("inside vLLM's share", parts, _LIBRARY_BYTES, self.rollout.gpu_memory_utilization * self.room)]
 
     def generation(self) -> Phase:
-        resident = self._resident(actor=not self.actor.offload.offload_params)
+        resident = self._resident(actor=not self.actor.offload.offload_params) if self.shared else {}
         if self.rollout.name == "vllm" and self.on_gpu:
             share = self.rollout.gpu_memory_utilization * self.room
-            overhead = _LIBRARY_BYTES * (1 + (self.config.world_size > 1))
+            overhead = _LIBRARY_BYTES * (1 + (self.config.learner_ranks > 1))
             return Phase("generation", resident | {"vLLM's share": share}, overhead, self.room)
         # This engine admits as many groups as there is room for, so what it needs is room for one.
         n, prompt = self.rollout.n, self.longest.prompt
@@ -119,7 +129,7 @@ class Estimate:
 
         complete = self._trained_shard() * self.stored
         small = FP32 * size.whole.trained <= WHOLE_GRADIENT_SHARE * self.room
-        if accumulates and small and self.config.world_size > 1 and not fsdp.enable_cpu_offload:
+        if accumulates and small and self.config.learner_ranks > 1 and not fsdp.enable_cpu_offload:
             complete = size.whole.trained * reduced  # `GradientSync` leaves them unreduced
         earlier = complete * accumulates
         of_layers = complete if accumulates else complete * (1 - size.root.trained / size.whole.trained)
@@ -149,7 +159,7 @@ class Estimate:
         return self._phase("optimizer step", self._resident() | self._sleeping_engine() | parts)
 
     def _phase(self, name: str, parts: Parts) -> Phase:
-        libraries = 1 + self.on_gpu * ((self.config.world_size > 1) + (self.rollout.name == "vllm"))
+        libraries = 1 + self.on_gpu * ((self.config.learner_ranks > 1) + (self.rollout.name == "vllm"))
         return Phase(name, parts, libraries * _LIBRARY_BYTES + _GAP_SHARE * sum(parts.values()), self.room)
 
     def _resident(self, actor: bool = True, reference: bool = False) -> Parts:
@@ -164,10 +174,12 @@ class Estimate:
             fsdp = self.ref.fsdp
             shard = (size.whole.total - size.unsharded) * self._held(fsdp) * _width(fsdp.torch_dtype)
             parts["reference"] = shard + size.unsharded * _width(fsdp.mp_param_dtype)
+        if critic := self.critic:
+            parts["critic"] = sum(critic._resident(actor=not critic.actor.offload.offload_params).values())
         return parts
 
     def _shards(self, fsdp: FsdpConfig) -> int:
-        return fsdp.fsdp_size if 0 < fsdp.fsdp_size < self.config.world_size else self.config.world_size
+        return fsdp.fsdp_size if 0 < fsdp.fsdp_size < self.config.learner_ranks else self.config.learner_ranks
 
     def _held(self, fsdp: FsdpConfig) -> float:
         """The share of each sharded tensor that lives on this device."""
@@ -198,10 +210,10 @@ class Estimate:
         own = needs_fsdp(self.config, fsdp) or self.rollout.dtype != fsdp.mp_param_dtype or offloads
         count = self.size.whole.total - self.size.whole.trained * bool(self.actor.model.lora.rank)
         share = math.ceil(count / self.rollout.tensor_parallel_size)
-        return share * _width(self.rollout.dtype) * (own or self.rollout.name == "vllm")
+        return share * _width(self.rollout.dtype) * (own or self.rollout.name == "vllm" or not self.shared)
 
     def _sleeping_engine(self) -> Parts:
-        return {} if self.on_gpu else {"engine": self._engine_weights()}
+        return {} if self.on_gpu or not self.shared else {"engine": self._engine_weights()}
 
     def _cache_per_token(self) -> int:
         return self.size.decoder.layers * 2 * self.size.decoder.keys * _width(self.rollout.dtype)

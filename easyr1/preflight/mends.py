@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
+from easyr1.config.checks import rank_contradictions
 from easyr1.config.schema import Config
 from easyr1.learner.packing import Budget
 from easyr1.preflight.memory import Estimate
@@ -18,7 +20,9 @@ def find_mends(estimate: Estimate) -> Changes | None:
     """Few changes that make every phase fit, on as few GPUs as will do. None of them changes what is learnt."""
 
     def shortfall(changes: Changes) -> float:
-        trial = Estimate(_changed(estimate.config, changes), estimate.size, estimate.longest, estimate.room)
+        if any(rank_contradictions(config := _changed(estimate.config, changes))):
+            return math.inf
+        trial = Estimate(config, estimate.size, estimate.longest, estimate.room)
         return sum(phase.shortfall for phase in trial.phases())
 
     for gpus in _gpu_counts(estimate.config):
@@ -67,6 +71,8 @@ def _candidates(config: Config, estimate: Estimate) -> Iterator[tuple[str, Any]]
     yield "worker.ref.offload.offload_params", True
     yield "worker.actor.offload.offload_optimizer", True
     yield "worker.actor.offload.offload_params", True
+    if config.uses_critic:
+        yield from ((f"worker.critic.offload.offload_{what}", True) for what in ("optimizer", "params"))
     if rollout.name == "vllm":
         shares = sorted((tenths / 10 for tenths in range(2, 10)), key=lambda x: abs(x - rollout.gpu_memory_utilization))
         yield from (("worker.rollout.gpu_memory_utilization", share) for share in shares)

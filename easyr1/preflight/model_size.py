@@ -1,7 +1,7 @@
 """The sizes that decide a model's memory, read from a copy on the meta device."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 from easyr1.config.schema import Config
 from easyr1.learner import lora
+from easyr1.learner.critic import as_actor
 from easyr1.models.adapter import decoder_layers, tower_parameters
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import ADAPTERS, why_no_sharing
@@ -55,9 +56,15 @@ class ModelSize:
     tower_trains: bool
     patches_per_token: int
     can_pack: bool
+    critic: "ModelSize | None" = None
 
 
 def size_up(config: Config, prompt_format: PromptFormat) -> ModelSize:
+    critic = _size_of_actor(as_actor(config), prompt_format) if config.uses_critic else None
+    return replace(_size_of_actor(config, prompt_format), critic=critic)
+
+
+def _size_of_actor(config: Config, prompt_format: PromptFormat) -> ModelSize:
     """It freezes and adapts the model as `load_policy` does."""
     settings = config.worker.actor.model
     model = empty_model(settings, torch.float32)

@@ -49,7 +49,7 @@ class Comparison:
     def describe(self, reward: str) -> Iterator[str]:
         yield f"{printable(reward)} on {counted(self.responses, 'response')} in {counted(self.groups, 'group')}:\n"
         names = sorted(self._counts[0] | self._counts[1], key=lambda name: (name != "overall", name))
-        table = [("score", "before", "after", "changed")]
+        table: list[tuple[str, ...]] = [("score", "before", "after", "changed")]
         table += [(printable(name), *self._means(name), f"{self._changes[name]:,}") for name in names]
         width = max(len(row[0]) for row in table)
         yield from (f"  {name:{width}}" + "".join(f"{cell:>10}" for cell in cells) for name, *cells in table)

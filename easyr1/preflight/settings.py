@@ -1,6 +1,5 @@
 """The resolved config, and what its batch sizes come to."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -11,14 +10,12 @@ from easyr1.config.schema import Config
 from easyr1.learner.packing import Budget
 from easyr1.preflight.text import counted
 from easyr1.tracking.history import nest
-from easyr1.tracking.tracker import _without_secrets
+from easyr1.tracking.tracker import without_secrets
 from easyr1.training.run import count_steps
 
 
 def describe_config(config: Config, every_key: bool) -> Iterator[str]:
-    values = {name: value for name, _, value in leaves(config)}
-    kwargs = "worker.reward.reward_function_kwargs"
-    values[kwargs] = _without_secrets(dataclasses.asdict(config.worker.reward)["reward_function_kwargs"])
+    values = without_secrets({name: value for name, _, value in leaves(config)})
     if not every_key:
         yield "# Keys that have their default are left out. --all_keys shows them."
     shown = nest({name.replace(".", "/"): values[name] for name in (values if every_key else changed_keys(config))})
@@ -32,6 +29,10 @@ def describe_step(config: Config) -> Iterator[str]:
         f"A step draws {counted(prompts, 'prompt')} and samples {counted(n, 'response')} to each: "
         f"{prompts * n:,} in all, of up to {counted(data.max_response_length, 'token')}."
     )
+    if config.worker.agent.enabled:
+        yield f"Each of those is an episode of up to {counted(config.worker.agent.max_turns, 'such turn')}."
+    if data.train_batch_size:
+        yield f"It draws fewer prompts, or more, until it has {counted(data.train_batch_size, 'turn')}."
     if config.algorithm.online_filtering:
         yield f"It draws more until {prompts:,} groups pass the filter on `{config.algorithm.filter_key}`."
     epochs = f", since it goes over them {actor.ppo_epochs} times" * (actor.ppo_epochs > 1)
@@ -43,7 +44,7 @@ def describe_step(config: Config) -> Iterator[str]:
 
 def describe_passes(config: Config) -> Iterator[str]:
     actor = config.worker.actor
-    hands = config.world_size // actor.ulysses_size
+    hands = config.learner_ranks // actor.ulysses_size
     worker = "GPU" if config.trainer.device == "cuda" else "CPU worker"
     hand = f"{actor.ulysses_size}-{worker} Ulysses group" if actor.ulysses_size > 1 else worker
     budget = Budget.of(config, training=True)

@@ -52,9 +52,7 @@ class Tracker:
 
         folder.mkdir(parents=True, exist_ok=True)
         self._make_room(resumed_step)
-        settings = plain(asdict(config))
-        reward = settings["worker"]["reward"]
-        reward["reward_function_kwargs"] = _without_secrets(reward["reward_function_kwargs"])
+        settings = without_secrets(plain(asdict(config)))
         with _surviving(CONFIG_FILE):
             replace(folder / CONFIG_FILE, encode(json.dumps(settings, indent=2, ensure_ascii=False) + "\n"))
         trainer = config.trainer
@@ -127,12 +125,13 @@ def _has_logs(folder: Path) -> bool:
     return any((folder / name).exists() for name in LOGS)
 
 
-def _without_secrets(value: Any) -> Any:
-    """A judge's API key must reach neither a logging service nor a report that is passed around."""
+def without_secrets(value: Any, in_kwargs: bool = False) -> Any:
+    """An API key among a script's kwargs must reach neither a logging service nor a report that is passed around."""
     if not isinstance(value, dict):
         return value
+    hidden = {key for key, item in value.items() if in_kwargs and isinstance(item, str) and SECRET.search(str(key))}
     return {
-        key: "(hidden)" if isinstance(item, str) and SECRET.search(key) else _without_secrets(item)
+        key: "(hidden)" if key in hidden else without_secrets(item, in_kwargs or str(key).endswith("kwargs"))
         for key, item in value.items()
     }
 

@@ -57,7 +57,9 @@ class AgentRollouts(Rollouts):
     def first_prompts(self, draws: list[Draw], sampling: Sampling) -> list[Prompt | None]:
         """Each episode is played up to its first call."""
         probes = [
-            prompt and self.arena.first_prompt(self.chat, draw.task, Request(0, prompt, 1, draw.seed, sampling))
+            self.arena.first_prompt(self.chat, draw.task, Request(0, prompt, 1, draw.seed, sampling))
+            if prompt
+            else None
             for draw, prompt in zip(draws, super().first_prompts(draws, sampling), strict=True)
         ]
         while wait(filter(None, probes), _IDLE_SECONDS).not_done:

@@ -47,11 +47,9 @@ class Assembly:
         self._exit = ExitStack()
 
     def __enter__(self) -> Self:
-        agent, engines = (
-            self.config.worker.agent,
-            self.config.engine_ranks // self.config.worker.rollout.tensor_parallel_size,
-        )
-        self.arena = self._exit.enter_context(Arena(agent, engines)) if agent.enabled else None
+        worker = self.config.worker
+        engines = self.config.engine_ranks // worker.rollout.tensor_parallel_size
+        self.arena = self._exit.enter_context(Arena(worker.agent, engines)) if worker.agent.enabled else None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -60,8 +58,10 @@ class Assembly:
     def prepare(self, prompt_format: PromptFormat) -> None:
         """Read the user's files now, so that their faults show before any weights load."""
         config, algorithm, self.format = self.config, self.config.algorithm, prompt_format
-        for scripts in filter(None, (self.rewards, self.arena)):
-            scripts.wait_ready()
+        if self.rewards:
+            self.rewards.wait_ready()
+        if self.arena:
+            self.arena.wait_ready()
         make_estimator(algorithm)
         if config.uses_critic:
             require_same_prompts(config, prompt_format)
@@ -70,11 +70,10 @@ class Assembly:
             for name, teacher in (("rlsd", algorithm.rlsd), ("sdar", algorithm.sdar))
             if teacher.enable
         }
-        self.replay = (
-            Replay(config, prompt_format) if config.uses_critic and algorithm.adv_estimator == "webrl" else None
-        )
-        wants_proposer = self.replay and algorithm.webrl.proposer
-        self.proposer = Plugin.read(wants_proposer, "algorithm.webrl.proposer").load() if wants_proposer else None
+        in_phases = config.uses_critic and algorithm.adv_estimator == "webrl"
+        self.replay = Replay(config, prompt_format) if in_phases else None
+        proposer = algorithm.webrl.proposer if in_phases else None
+        self.proposer = Plugin.read(proposer, "algorithm.webrl.proposer").load() if proposer else None
 
     def parts(self, workers: Workers, tracker: Tracker, tasks: TaskSet, total_steps: int) -> Parts:
         config, replay = self.config, copy.copy(self.replay)

@@ -1,12 +1,13 @@
 """Stops a run whose engine and learner no longer compute the same policy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from easyr1.messages import UserError
 
 PATIENCE = 3  # steps
-GAP_PER_STALE_STEP = 0.2  # far above what a sound update moves, and far below the gap to wrong weights
+GAP_PER_STALE_STEP = 0.2  # allowed without measuring
+DRIFT_MARGIN = 3  # earlier updates may have moved the policy further than the latest
 
 
 class GapGuard:
@@ -15,9 +16,12 @@ class GapGuard:
         self.strikes = 0
         self.gap = 0.0
 
-    def observe(self, metrics: Mapping[str, float]) -> None:
+    def observe(self, metrics: Mapping[str, float], drift: Callable[[], float]) -> None:
+        """Stale samples may differ by as much as the policy has moved since. `drift` measures the latest move."""
         self.gap, age = metrics["rollout/logprob_gap_mean"], metrics.get("rollout/staleness_mean", 0)
-        self.strikes = 0 if self.gap <= self.limit + GAP_PER_STALE_STEP * age else self.strikes + 1
+        excess = self.gap - self.limit
+        sound = excess <= GAP_PER_STALE_STEP * age or (age > 0 and excess <= DRIFT_MARGIN * drift() * age)
+        self.strikes = 0 if sound else self.strikes + 1
 
     def check(self) -> None:
         if self.strikes >= PATIENCE:

@@ -15,7 +15,7 @@ from easyr1.config.schema import LOSSES, Config
 from easyr1.learner.learner import BranchScores
 from easyr1.records import Branch, Group, Trunk
 from easyr1.tracking.metrics import spread
-from easyr1.training.batch import Batch, MiniBatch
+from easyr1.training.batch import LOG_PROB, Batch, MiniBatch, paired
 from easyr1.training.stopwatch import Stopwatch
 from easyr1.training.updater import Updater
 
@@ -92,6 +92,13 @@ class Grpo:
 
         metrics = self.updater.run(batch.step, mini_batches, watch, keep_first_scores)
         return metrics | ({"actor/kl_coef": self.algorithm.kl_coef} if self.kl_in_loss else {})
+
+    def drift(self, batch: Batch) -> float:
+        """The mean change that this step made to the log-probs of one of its prompts' responses."""
+        scored = (Trunk(t.prompt, [b for b in t.branches if b.old_log_probs is not None]) for t in batch.trunks)
+        trunks = [next(trunk for trunk in scored if trunk.branches)]
+        pairs = paired(trunks, self.workers.evaluate(trunks, "actor"))
+        return float(np.abs(np.concatenate([now[:, LOG_PROB] - each.old_log_probs for each, now in pairs])).mean())
 
     def state_dict(self) -> dict[str, Any]:
         return {"estimator": self.estimator.state_dict(), "kl": self.kl.state_dict(), "skips": self.updater.skips}

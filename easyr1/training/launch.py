@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from easyr1.config.schema import Config
+from easyr1.host_memory import use_huge_pages
 from easyr1.messages import UserError, quiet_libraries
 from easyr1.rewards.pool import RewardPool
 from easyr1.training.interrupts import Interrupts
@@ -14,6 +15,8 @@ from easyr1.training.interrupts import Interrupts
 def launch(config: Config, command: Sequence[str] = ()) -> Path:
     """Train. If the run stops early, its error ends with how to resume, by `command` if there is one."""
     quiet_libraries()
+    if config.trainer.device == "cpu":
+        use_huge_pages()
     config.trainer.save_checkpoint_path = str(Path(config.run_folder).expanduser().absolute())
     # The reward processes start first, and import the user's script while this one imports torch.
     reward = config.worker.reward

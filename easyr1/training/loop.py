@@ -57,7 +57,7 @@ class Loop:
                 metrics |= method.update(batch, mini_batches, watch)
         metrics |= policy_metrics(config, batch) | watch.take()
         metrics |= speed_metrics(config, batch, metrics, self.rollouts.workers.usage())
-        self.guard.observe(metrics)
+        self.guard.observe(metrics, lambda: method.drift(batch))
         self.rollouts.dump(step, "train", groups)
         self.tracker.log(step, metrics, groups)
         self.progress.finish(step)

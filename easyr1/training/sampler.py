@@ -91,9 +91,7 @@ class Sampler:
                     scored.append(Group(group.task, [Episode([], episode.scores) for episode in group.episodes]))
                     if verdict == "kept":
                         kept.append(group)
-                        size += (
-                            sum(len(each.turns) for each in group.episodes) if self.config.data.train_batch_size else 1
-                        )
+                        size += self._size_of(group)
                     else:
                         self.rollouts.dump(step, "filtered", [group])
             self.size_of_group = size / len(kept) if kept else self.size_of_group
@@ -106,6 +104,9 @@ class Sampler:
         if step < self.total_steps:
             self.prefetch()
         return kept, metrics
+
+    def _size_of(self, group: Group) -> int:
+        return sum(len(each.turns) for each in group.episodes) if self.config.data.train_batch_size else 1
 
     def prefetch(self) -> None:
         """Decode the next step's first round while this one trains."""

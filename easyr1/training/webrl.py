@@ -27,9 +27,7 @@ class WebRl(WithCritic):
     def __init__(self, *arguments: Any, replay: Replay) -> None:
         super().__init__(*arguments)
         self.settings, self.replay = self.algorithm.webrl, replay
-        self._trajectories: list[
-            Batch
-        ] = []  # from the buffer: whole, since a step's advantage needs the next one's value
+        self._trajectories: list[Batch] = []  # replayed ones, whole: a step's advantage needs the next one's value
         self._replayed: list[Trunk] = []  # their steps that are trained on
         self._critic_metrics: dict[str, float] = {}
 
@@ -59,9 +57,8 @@ class WebRl(WithCritic):
             self.score_old(judged[0], [trunk for each in judged for trunk in each.trunks], watch)
             for trajectory in judged:
                 limits = settings.replay_low, settings.replay_high
-                chosen = [b for b in trajectory.branches if worth_replaying(np.asarray(b.old_log_probs), *limits)][
-                    :room
-                ]
+                worthy = [b for b in trajectory.branches if worth_replaying(np.asarray(b.old_log_probs), *limits)]
+                chosen = worthy[:room]
                 parts = (Trunk(t.prompt, [b for b in t.branches if b in chosen]) for t in trajectory.trunks)
                 self._replayed += [trunk for trunk in parts if trunk.branches]
                 self._trajectories += [trajectory] * bool(chosen)

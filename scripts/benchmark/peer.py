@@ -13,6 +13,7 @@ import trl
 from PIL import Image
 
 from benchmark.workloads import LEARNING_RATE, Workload
+from easyr1.host_memory import keep_freed_memory
 
 
 class ExactLengths(transformers.LogitsProcessor):
@@ -59,6 +60,8 @@ def _load(workload: Workload, folder: str) -> tuple:
 
 
 def run(workload: Workload, model_folder: str, folder: Path, steps: int, device: str, vllm: bool = False) -> list:
+    if device == "cpu":  # any trainer can have this from environment variables
+        keep_freed_memory()
     model, processor = _load(workload, model_folder)
     records: list[dict] = []
 

@@ -12,7 +12,7 @@ import torch
 
 from benchmark import ours
 from benchmark.workloads import Workload, prepare
-from easyr1.models import head
+from easyr1.models import head, products
 from easyr1.rollout import shared_prompt_engine
 from easyr1.training import batch, sampler
 
@@ -36,6 +36,7 @@ OPTIMISATIONS = {
         mock.patch.object(shared_prompt_engine.Cohort, "sample", _keep_finished_rows),
     ),
     "chunked head": ("text", [], [], mock.patch.dict(head._CHUNK_ELEMENTS, cpu=2**60, cuda=2**60)),
+    "oneDNN's products": ("image", [], [], mock.patch.object(products, "onednn_is_faster", lambda: False)),
     "torch.compile": ("text", [], ["worker.actor.use_torch_compile=false"], None),
 }
 
@@ -53,7 +54,11 @@ def ablations(workloads: dict[str, Workload], scratch: Path, steps: int, device:
     models = {name: prepare(each, scratch / name, steps, device, offline) for name, each in workloads.items()}
     baselines, results = {}, {}
     for title, (name, both, off, patch) in OPTIMISATIONS.items():
-        if name not in workloads or (title == "torch.compile" and device == "cpu"):
+        applies = {
+            "torch.compile": device == "cuda",
+            "oneDNN's products": device == "cpu" and products.onednn_is_faster(),
+        }
+        if name not in workloads or not applies.get(title, True):
             continue
         setup = (workloads[name], models[name], scratch / name, steps, device)
         if (name, *both) not in baselines:
@@ -89,11 +94,11 @@ def scaling(video: Workload, scratch: Path, device: str) -> dict:
 
 
 def matmul_rate(device: str) -> float:
-    """The best of several large products, in TFLOP/s and in the dtype that training uses."""
+    """The best of several large products by either library, in TFLOP/s and in the dtype that training uses."""
     side, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
     matrix, times = torch.randn(side, side, dtype=dtype, device=device), []
-    for _ in range(8):
+    for multiply in [torch.mm, products.product] * 8:
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * side**3 / min(times) / 1e12

@@ -119,3 +119,24 @@ def test_when_nothing_fits_and_for_an_unknown_card(check, seven_billion):
     assert "lora.rank" in check(seven_billion, "--gpu", "4GB").out
     result = check("--gpu", "H9000")
     assert result.code == 2 and "a size in GB" in result.err and "H100" in result.err
+
+
+def test_it_suggests_a_split_of_the_gpus(check, seven_billion):
+    split = ["worker.hybrid_engine=false", "trainer.n_gpus_per_node=8", "worker.rollout.tensor_parallel_size=2"]
+    result = check(seven_billion, *LONG, *split, "--gpu", "H100")
+    # Per sampled token, decoding costs 2 / 0.05 and training (6 + 2) / 0.4. Of 2, 4 and 6 GPUs, 4 and 6 tie at best.
+    assert "generation is about 67% of the work" in result.out and re.search(r"engine_num=[23]\.", result.out)
+    assert figure(result.out, "update", "weights") == pytest.approx(7.61e9 * 4 / 6 / 2**30, abs=0.1)
+
+
+def test_the_critic_takes_as_much_again(check, seven_billion):
+    result = check(seven_billion, "algorithm.adv_estimator=gae", "trainer.n_gpus_per_node=8", "--gpu", "H100")
+    assert figure(result.out, "update", "critic") == pytest.approx(7.61e9 * 12 / 8 / 2**30, abs=0.1)
+
+
+def test_an_agents_script_is_imported_and_needs_no_reward(check, tmp_path):
+    (tmp_path / "agent.py").write_text("class Game:\n    def reset(self): ...")
+    settings = [f"worker.agent.environment={tmp_path}/agent.py:Game", "worker.reward.reward_function=''"]
+    result = check(*settings, "worker.agent.kwargs.token=swordfish")
+    assert result.code == 1 and "must have the methods `reset` and `step`" in result.out
+    assert "swordfish" not in result.out

@@ -141,7 +141,8 @@ def two_nodes():
             with log.open("w") as output:
                 variables = {**os.environ, **env, "HOME": str(home), "PYTHONUNBUFFERED": "1"}
                 nodes.append(subprocess.Popen([*common, *role], env=variables, stdout=output, stderr=output))
-            wait_for(lambda log=log: "--block" in log.read_text(), process=nodes[-1])
+            wait_for(lambda log=log: "--block" in log.read_text() or nodes[-1].poll() is not None)
+            assert nodes[-1].poll() is None, log.read_text()
         yield env
     finally:
         started = [psutil.Process(node.pid) for node in nodes if node.poll() is None]

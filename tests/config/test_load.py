@@ -104,7 +104,7 @@ def test_all_mistakes_come_together(load):
             "worker.actor.global_batch_size=3",
             "trainer.max_steps=${oc.env:UNSET_NAME}",
         ),
-        *("algorithm.adv_estimator=gae", "worker.actor=3", "oops"),
+        *("algorithm.adv_estimator=ppo", "worker.actor=3", "oops"),
     )
     for part in ("data.sede: unknown key. Did you mean data.seed?", "Did you mean worker.actor.optim.lr?"):
         assert part in message
@@ -113,7 +113,7 @@ def test_all_mistakes_come_together(load):
     for part in (
         "gone.jinja does not exist",
         "UNSET_NAME",
-        "gae needs a critic",
+        "but got 'ppo'",
         "this is a section",
         "oops: expected",
     ):

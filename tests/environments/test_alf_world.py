@@ -7,6 +7,8 @@ import pytest
 
 from easyr1.messages import UserError
 
+pytestmark = pytest.mark.games
+
 HEAT = "pick_heat_then_place_in_recep"
 
 

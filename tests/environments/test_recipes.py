@@ -10,7 +10,13 @@ ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "examples/agents"
 
 
-@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.games] * ("world" in path.stem))
+        for path in [*sorted(RECIPES.glob("*.yaml")), ROOT / "examples/webrl.yaml"]
+    ],
+)
 def test_a_recipe_has_known_keys_and_its_agent_takes_its_kwargs(shipped, recipe, monkeypatch, tmp_path):
     monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path))
     config, faults = parse_values(yaml.safe_load(recipe.read_text()))

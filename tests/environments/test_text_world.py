@@ -2,9 +2,10 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import textworld
 
 from easyr1.messages import UserError
+
+pytestmark = pytest.mark.games
 
 pytestmark = pytest.mark.filterwarnings("ignore:Game .* is not fully supported")  # TextWorld itself hides it
 
@@ -23,6 +24,8 @@ def row(folder):
 
 @pytest.fixture(scope="module")
 def walkthrough(folder, row):
+    import textworld
+
     return textworld.Game.load(str((folder / "games" / row["game"]).with_suffix(".json"))).metadata["walkthrough"]
 
 

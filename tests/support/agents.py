@@ -10,7 +10,8 @@ TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks
 def picture(shade):
     buffer = io.BytesIO()
     Image.radial_gradient("L").resize((64, 64 + shade)).convert("RGB").save(buffer, "PNG")
-    return {"type": "image_url", "image_url": {"url": "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()}}
+    url = "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
 
 async def run(task, client, sees=False):
     messages = list(task["messages"])

@@ -43,11 +43,8 @@ def frames_as_images(processor, prompt):
     return dict(processor(text=[prompt.text.replace("<video>", spelled)], images=[images], **options))
 
 
-def response_distribution(model, processor, prompt, response, temperature=1.0, sampled=False):
-    """Log-probs [response tokens, vocabulary], with placeholders and unused ids masked.
-
-    With `sampled`, the prompt holds earlier responses, whose text may not give their ids again.
-    """
+def response_logits(model, processor, prompt, response, sampled=False):
+    """With `sampled`, the prompt holds earlier responses, whose text may not give their ids again."""
     inputs = inputs_for(processor, prompt)
     assert sampled or inputs["input_ids"][0].tolist() == prompt.ids.tolist()
     if sampled and "mm_token_type_ids" in inputs:
@@ -56,7 +53,12 @@ def response_distribution(model, processor, prompt, response, temperature=1.0, s
     inputs["input_ids"] = torch.tensor(np.r_[prompt.ids, response])[None]
     if "mm_token_type_ids" in inputs:
         inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, len(response)))
-    logits = model(**inputs, use_cache=False).logits[0, len(prompt.ids) - 1 : -1] / temperature
+    return model(**inputs, use_cache=False).logits[0, len(prompt.ids) - 1 : -1]
+
+
+def response_distribution(model, processor, prompt, response, temperature=1.0, sampled=False):
+    """Log-probs [response tokens, vocabulary], with placeholders and unused ids masked."""
+    logits = response_logits(model, processor, prompt, response, sampled) / temperature
     banned = torch.arange(logits.shape[1]) >= len(getattr(processor, "tokenizer", processor))
     for name in ("image_token_id", "video_token_id"):
         if getattr(model.config, name, None):

@@ -174,18 +174,22 @@ class RunFiles:
             (g.step, g.split, g.task_id, [each["response"] for each in g.inputs]) for g in read_rollouts(self.folder)
         ]
 
-    def tensors(self, step=None):
-        actor = self.folder / f"global_step_{step or self.steps[-1]}" / "actor"
-        stored = tensors.read_metadata(actor).state_dict_metadata
+    def tensors(self, step=None, role="actor"):
+        folder = self.folder / f"global_step_{step or self.steps[-1]}" / role
+        if not folder.exists():
+            return {}
+        stored = tensors.read_metadata(folder).state_dict_metadata
         state = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in stored.items()}
-        tensors.load(state, actor, None)
+        tensors.load(state, folder, None)
         return state
 
-    def gradients(self, step=None):
+    def gradients(self, step=None, role="actor"):
         """AdamW's first moment: a running mean of the gradients so far."""
-        return {name: each for name, each in self.tensors(step).items() if name.endswith(".exp_avg")}
+        return {name: each for name, each in self.tensors(step, role).items() if name.endswith(".exp_avg")}
 
 
 def assert_identical(run, expected):
     assert run.untimed_log == expected.untimed_log
-    torch.testing.assert_close(run.tensors(), expected.tensors(), atol=0, rtol=0)
+    assert run.tensors()
+    for role in ("actor", "critic"):
+        torch.testing.assert_close(run.tensors(role=role), expected.tensors(role=role), atol=0, rtol=0)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -154,3 +155,20 @@ def test_mistakes_are_named(tmp_path, monkeypatch, arguments, message):
 def test_tracking_does_not_import_torch():
     modules = "easyr1.cli.report, easyr1.tracking.tracker, easyr1.tracking.metrics, easyr1.tracking.loggers.tensorboard"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_an_episode_shows_turn_by_turn(tmp_path, show):
+    played = group([1], media=[medium()])
+    [first] = played.episodes[0].turns
+    later = dataclasses.replace(first.prompt, media=(*first.prompt.media, dataclasses.replace(medium(), digest="new")))
+    played.episodes[0].turns = [
+        dataclasses.replace(first, observation="You see a lake.", text="jump", valid=False),
+        dataclasses.replace(first, prompt=later, observation=HOSTILE, text="left"),
+    ]
+    played.episodes[0].agent_scores = {"overall": 1.0}
+    with tracker(tmp_path) as run:
+        run.log(1, {"reward/overall": 1.0}, [played])
+    page = show(tmp_path / "report.html")
+    assert page.locator(".turn h4").all_text_contents() == ["Turn 1 invalid", "Turn 2"]
+    assert page.locator(".turn pre").all_text_contents() == ["You see a lake.", "jump", HOSTILE, "left"]
+    assert page.locator(".turn").last.locator("img").count() == 1

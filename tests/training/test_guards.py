@@ -6,6 +6,7 @@ from easyr1.learner.learner import Learner
 from easyr1.messages import UserError
 from easyr1.models.families.smolvlm import SmolAdapter
 from easyr1.rollout.embedded import EmbeddedEngine
+from easyr1.training.gap_guard import GapGuard
 from tests.support.runs import MIXED_ROWS
 
 NAN_LOSS = """
@@ -55,3 +56,13 @@ def test_out_of_memory_names_the_phase_and_the_keys(project, monkeypatch):
     monkeypatch.setattr(Learner, "update", lambda *_: torch.empty(2**55))
     with pytest.raises(UserError, match=r"Out of memory in the update. Try .*micro_batch_size_per_device_for_update"):
         project().train()
+
+
+@pytest.mark.parametrize(
+    ("age", "gap", "drift", "strikes"),
+    [(0, 0.02, 9, 1), (1, 0.2, 0, 0), (1, 0.6, 0.01, 1), (1, 0.6, 0.3, 0), (2, float("nan"), 9, 1)],
+)
+def test_the_gap_may_be_as_large_as_the_policys_move_since_sampling(age, gap, drift, strikes):
+    guard = GapGuard(0.01)
+    guard.observe({"rollout/logprob_gap_mean": gap, "rollout/staleness_mean": age}, lambda: drift)
+    assert guard.strikes == strikes

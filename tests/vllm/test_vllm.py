@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.agents import WORKFLOW, agent_settings
 from tests.support.runs import MIXED_ROWS, ROOT
 
 pytestmark = pytest.mark.vllm
@@ -69,6 +70,18 @@ def test_tensor_parallel_under_ray_and_fsdp(project, family, settings):
 def test_an_engine_that_forgets_its_weights_gets_them_all_back(project, family, settings):
     folder = project(family, **({} if family == "llama" else {"rows": MIXED_ROWS}))
     assert_agreement(folder.command(*VLLM, *FP32, *settings, program=("-c", FORGETFUL)))
+
+
+@pytest.mark.parametrize("separate", [False, True], ids=["shared", "separate"])
+def test_a_workflow_on_the_plain_openai_client(project, separate):
+    if separate and torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs")
+    folder = project("qwen3_vl" if separate else "smolvlm", rows=MIXED_ROWS)
+    layout = ["worker.hybrid_engine=false", "trainer.n_gpus_per_node=2"] * separate
+    agent = [*agent_settings(folder, WORKFLOW), "worker.agent.kwargs.sees=true", "data.max_prompt_length=1200"]
+    run = folder.command(*VLLM, *FP32, *layout, *agent)
+    assert_agreement(run)
+    assert run.series("episode/length/mean") == [2] * 3 and run.series("rollout/failed_rewards") == [0] * 3
 
 
 def test_a_healthy_bf16_run_is_not_stopped(project):

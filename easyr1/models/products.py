@@ -1,0 +1,55 @@
+"""Matrix products through oneDNN on AMD processors, where torch's default library, MKL, runs at half their speed."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@cache
+def onednn_is_faster() -> bool:
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return "AMD" in name and torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _takes_onednn(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0 and onednn_is_faster()
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right.T + bias`, without a gradient."""
+    if _takes_onednn(left):
+        return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    return nn.functional.linear(left, right, bias)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        rows = upstream.reshape(-1, len(weight))
+        return (
+            product(upstream, weight.T) if wanted[0] else None,
+            product(rows.T, inputs.reshape(len(rows), -1).T) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+        )
+
+
+class _Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not _takes_onednn(inputs):
+            return super().forward(inputs)
+        return (_Product.apply if torch.is_grad_enabled() else product)(inputs, self.weight, self.bias)
+
+
+def use_fastest_products(model: nn.Module, device: torch.device) -> None:
+    if device.type == "cpu" and onednn_is_faster():
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = _Linear

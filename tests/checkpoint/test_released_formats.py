@@ -1,0 +1,40 @@
+"""What a release stored must open in every later one. Never write a fixture again: add one for each new format.
+
+`format_1` is a WebRL run, which stores the most. It was stopped after it had logged step 2, with step 1 saved.
+"""
+
+import shutil
+
+import pytest
+import torch
+
+import easyr1
+from easyr1.cli.main import main
+from tests.support import oracle
+from tests.support.runs import ROOT, RunFiles
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "fixtures" / "format_1", tmp_path / "copy"))
+    return RunFiles(tmp_path / "copy" / "run")
+
+
+def test_it_resumes_into_the_step_that_it_had_logged(stored, caplog):
+    logged, responses = stored.untimed_log[1], stored.responses
+    easyr1.train("config.yaml")
+    assert "Resuming from step 1" in caplog.text and "Restarting" not in caplog.text
+    assert stored.responses == responses and logged["webrl/replayed_steps"] > 0
+    assert {name: stored.log[1][name] for name in logged} == pytest.approx(logged, rel=1e-3, abs=1e-5)
+    assert float(stored.tensors(role="critic")["optimizer.lm_head.weight.step"]) == 2
+
+
+def test_it_exports_and_its_logs_open(stored, capsys):
+    assert main(["merge", "--local_dir", "run/global_step_1", "--target_dir", "merged"]) == 0
+    weights = stored.tensors()
+    assert all(
+        torch.equal(each, weights[f"model.{name}"]) for name, each in oracle.load("merged")[0].named_parameters()
+    )
+    assert main(["report", "run"]) == 0 and "Row " in (stored.folder / "report.html").read_text()
+    assert main(["score", "run", "worker.reward.reward_function=reward.py:score"]) == 0
+    assert "16 responses in 4 groups" in capsys.readouterr().out
