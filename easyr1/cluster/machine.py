@@ -36,7 +36,7 @@ def join_ranks(config: Config, rank: int, size: int, meeting: Meeting) -> None:
     # vLLM reads these. Each worker sees one GPU, so its local rank is 0.
     names = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": 0, "MASTER_PORT": meeting.port}
     os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR=meeting.host)
-    if config.trainer.nnodes == 1 or meeting.host == LOOPBACK:
+    if config.trainer.nnodes == 1 or meeting.host.startswith("127."):
         os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback interface
     timeout = timedelta(seconds=config.trainer.collective_timeout)

@@ -129,14 +129,21 @@ def two_nodes():
         port = probe.getsockname()[1]
     home = Path(tempfile.mkdtemp(prefix="ray"))  # short, for Ray's socket paths
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it Ray asks the clouds' metadata addresses
-    env = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    # Ray would replace 127.0.0.1 with the machine's outside address. It leaves the rest of loopback alone.
+    env = {"RAY_ADDRESS": f"127.0.0.2:{port}", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_USAGE_STATS_ENABLED": "0"}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    common = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1", "--node-ip-address=127.0.0.1"]
+    common = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
     common += ["--object-store-memory=200000000", "--min-worker-port=0", "--max-worker-port=0"]
-    head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
+    head = [
+        "--head",
+        "--node-ip-address=127.0.0.2",
+        f"--port={port}",
+        "--include-dashboard=false",
+        f"--temp-dir={home}",
+    ]
     nodes = []
     try:
-        for role in (head, [f"--address={env['RAY_ADDRESS']}"]):
+        for role in (head, [f"--address={env['RAY_ADDRESS']}", "--node-ip-address=127.0.0.3"]):
             log = home / f"node-{len(nodes)}.log"
             with log.open("w") as output:
                 variables = {**os.environ, **env, "HOME": str(home), "PYTHONUNBUFFERED": "1"}
