@@ -18,7 +18,7 @@ SETTINGS = [
     *("algorithm.disable_kl=false", "algorithm.kl_type=adaptive", "worker.actor.optim.lr=2e-5"),
     *("data.val_files=val.jsonl", "trainer.val_freq=4", "trainer.save_freq=1", "trainer.save_limit=1"),
 ]
-STEPS_PER_KILL = 4
+STEPS_PER_KILL = 5
 DISK_BYTES = 200 * 2**20
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 
@@ -41,7 +41,8 @@ class Soak:
         self.project = Project(scratch, build("qwen2_5_vl", scratch / "model"), MIXED_ROWS)
         self.settings, self.rng = [*SETTINGS, f"trainer.max_steps={steps}"], random.Random(seed)
         self.unbroken = self.project.command(*self.settings, name="unbroken")
-        self.step_seconds = sum(self.unbroken.series("timing_s/step")) / steps
+        times = (self.unbroken.series(f"timing_s/{phase}") for phase in ("step", "save_checkpoint"))
+        self.step_seconds = sum(map(sum, times)) / steps
         self.disk, self.run = scratch / "disk", self.project.run("disk/run")
         self.disk.mkdir()
 
@@ -67,11 +68,12 @@ class Soak:
                 sys.exit(f"{process.communicate()[0]}\nIt ended before its next save.")
             time.sleep(0.001)
 
-    def kill(self, in_a_save: bool) -> None:
+    def kill(self, early: bool) -> None:
+        """At a random moment after its first save has begun, or with `early` after it has resumed."""
         process = self.start()
-        if in_a_save:
+        if not early:
             self.await_a_save(process)
-        time.sleep(self.rng.uniform(0, self.step_seconds * (0.5 if in_a_save else 3)))
+        time.sleep(self.rng.uniform(0, 3 * self.step_seconds))
         os.kill(process.pid, signal.SIGKILL)
         output = process.communicate()[0]
         if process.returncode != -signal.SIGKILL:
@@ -97,7 +99,7 @@ class Soak:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30, help="every second one is aimed at a save")
+    parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     private = go_private()
@@ -112,7 +114,7 @@ def main() -> None:
         else:
             print("The full disk is not tried, since this user may not mount a small file system.")
         for number in range(options.kills):
-            soak.kill(in_a_save=number % 2 == 1)
+            soak.kill(early=number % 4 == 3)
             if private and number % 10 == 1:
                 soak.fill_the_disk()
         soak.project.command(*soak.settings, name="disk/run")

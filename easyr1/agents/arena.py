@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from easyr1.agents.chat import Chat
 from easyr1.agents.conversation import Conversation
-from easyr1.agents.endpoint import Endpoint
 from easyr1.agents.protocol import Refused, wire_messages
 from easyr1.agents.runner import Job
 from easyr1.agents.runners import RunnerLost, Runners
@@ -32,6 +31,8 @@ class Call(NamedTuple):
 
 class Arena:
     def __init__(self, config: AgentConfig, engines: int) -> None:
+        from easyr1.agents.endpoint import Endpoint  # a run without agents need not import aiohttp
+
         self.config = config
         self.calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()  # None only wakes the reader
         self._loop = asyncio.new_event_loop()

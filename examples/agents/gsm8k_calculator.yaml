@@ -16,6 +16,7 @@ algorithm:
   importance_correction: true # Trinity-RFT takes its ratios against the engine's log-probabilities
 
 worker:
+  hybrid_engine: false
   agent:
     workflow: environments/calculator.py:run
     max_turns: 10
@@ -37,10 +38,15 @@ worker:
     optim:
       lr: 1.0e-6
   rollout:
+    engine_num: 4
     n: 8
     temperature: 1.0
     seed: 42
     val_override_config: {n: 1}
+
+synchronizer:
+  sync_style: dynamic_by_explorer
+  sync_interval: 2
 
 trainer:
   total_epochs: 1
