@@ -32,6 +32,6 @@ worker:
 trainer:
   max_steps: 30
   experiment_name: digits
-  val_freq: 10
+  val_freq: 5
   val_generations_to_log: 4
   save_limit: 1

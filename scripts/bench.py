@@ -10,15 +10,14 @@ import dataclasses
 import datetime
 import importlib.util
 import json
-import multiprocessing
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from benchmark.fresh import in_fresh_process
 
 ROOT = Path(__file__).resolve().parents[1]
 PEER, PEER_FOLDER = "trl==1.20.0", ROOT / ".venv-trl"
@@ -52,17 +51,6 @@ def run_recipe(recipe: str, overrides: list[str]) -> int:
     folder.mkdir(parents=True)
     (folder / "config.yaml").write_text(yaml.safe_dump(dataclasses.asdict(config), sort_keys=False))
     return main(["train", f"config={folder / 'config.yaml'}"])
-
-
-def call(module: str, function: str, *arguments: object) -> tuple:
-    result = getattr(importlib.import_module(f"benchmark.{module}"), function)(*arguments)
-    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-def in_fresh_process(*what: object) -> tuple:
-    """The result and the peak resident memory in GB. No run inherits another's heap or caches."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(call, *what).result()
 
 
 def summary(records: list[dict], host_memory: float) -> dict:

@@ -1,6 +1,5 @@
 """Measurements of easyr1 alone: what each optimisation gives, and how cost grows."""
 
-import gc
 import statistics
 import time
 from contextlib import nullcontext
@@ -11,6 +10,7 @@ from unittest import mock
 import torch
 
 from benchmark import ours
+from benchmark.fresh import in_fresh_process
 from benchmark.workloads import Workload, prepare
 from easyr1.models import head, products
 from easyr1.rollout import shared_prompt_engine
@@ -41,19 +41,25 @@ OPTIMISATIONS = {
 }
 
 
-def _measure(workload: Workload, model: str, folder: Path, steps: int, device: str, overrides=()) -> dict:
-    gc.collect()
-    if device == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    records = ours.run(workload, model, folder, steps, device, overrides)[1:]  # the first step warms up
-    return {name: statistics.median(record[name] for record in records) for name in records[0]}
+def run_without(title: str | None, *setup) -> list:
+    with (title and OPTIMISATIONS[title][3]) or nullcontext():
+        return ours.run(*setup)
+
+
+def _measure(*setup, without: str | None = None) -> dict:
+    (_warm_up, *records), memory = in_fresh_process("studies", "run_without", without, *setup)
+    medians = {name: statistics.median(record[name] for record in records) for name in records[0]}
+    return medians | {"peak_memory_gb": medians.get("max_memory_allocated_gb", memory)}
+
+
+def _shown(result: dict) -> str:
+    return f"{result['step_s']:6.2f} s and {result['peak_memory_gb']:5.2f} GB"
 
 
 def ablations(workloads: dict[str, Workload], scratch: Path, steps: int, device: str, offline: bool) -> dict:
     models = {name: prepare(each, scratch / name, steps, device, offline) for name, each in workloads.items()}
     baselines, results = {}, {}
-    for title, (name, both, off, patch) in OPTIMISATIONS.items():
+    for title, (name, both, off, _) in OPTIMISATIONS.items():
         applies = {
             "torch.compile": device == "cuda",
             "oneDNN's products": device == "cpu" and products.onednn_is_faster(),
@@ -63,10 +69,9 @@ def ablations(workloads: dict[str, Workload], scratch: Path, steps: int, device:
         setup = (workloads[name], models[name], scratch / name, steps, device)
         if (name, *both) not in baselines:
             baselines[name, *both] = _measure(*setup, both)
-        with patch or nullcontext():
-            results[title] = {"workload": name, "on": baselines[name, *both], "off": _measure(*setup, [*both, *off])}
-        on, without = results[title]["on"]["step_s"], results[title]["off"]["step_s"]
-        print(f"{title:32} {name:6} {on:7.2f} s, and {without:7.2f} s without: {without / on:.2f}x", flush=True)
+        on, without = baselines[name, *both], _measure(*setup, [*both, *off], without=title)
+        results[title] = {"workload": name, "on": on, "off": without}
+        print(f"{title:32} {name:6} {_shown(on)}, and {_shown(without)} without", flush=True)
     return results
 
 
@@ -86,10 +91,7 @@ def scaling(video: Workload, scratch: Path, device: str) -> dict:
         results[name] = measured = _measure(workload, model, scratch / name, 3, device)
         measured["update_tflop"] = measured["tflops_actor"] * measured["update_s"]
         time_ratio, work_ratio = (measured[key] / results["base"][key] for key in ("step_s", "update_tflop"))
-        print(
-            f"{name:13} {measured['step_s']:6.2f} s: {time_ratio:5.1f}x the time for {work_ratio:5.1f}x the work",
-            flush=True,
-        )
+        print(f"{name:13} {_shown(measured)}: {time_ratio:4.1f}x the time for {work_ratio:4.1f}x the work", flush=True)
     return results
 
 

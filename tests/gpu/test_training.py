@@ -7,6 +7,7 @@ pytest.importorskip("omegaconf")
 import numpy as np
 import torch
 
+from tests.support.agents import ENVIRONMENT, agent_settings
 from tests.support.runs import MIXED_ROWS
 
 pytestmark = pytest.mark.gpu
@@ -49,6 +50,24 @@ def test_a_run_learns_resumes_and_exports(project, name, record_property, caplog
     assert max(gaps) < 0.05 and not any(run.series("actor/skipped_updates"))
     assert "Resuming from step 6" in caplog.text and "Restarting" not in caplog.text
     assert (run.folder / "global_step_30/actor/huggingface/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("mode", ["ppo", "webrl", "sdar"])
+def test_an_agent_trains_and_resumes(project, mode, record_property, caplog):
+    pytest.importorskip("aiohttp")
+    folder = project("qwen3_vl")
+    (folder.folder / "hint.jinja").write_text("{{ answer }}")
+    settings = {
+        "ppo": ["algorithm.adv_estimator=gae", "worker.critic.offload={offload_params: true, offload_optimizer: true}"],
+        "webrl": ["algorithm.adv_estimator=webrl", "algorithm.webrl={success_threshold: 0.15, replay_low: 0}"],
+        "sdar": ["algorithm.sdar={enable: true, hint_template: hint.jinja}"],
+    }[mode]
+    settings = [*ON_GPU, EAGER, *agent_settings(folder, ENVIRONMENT), "worker.agent.kwargs.sees=true", *settings]
+    folder.train(*settings)
+    run = folder.train(*settings, "trainer.max_steps=4")
+    record_property("figure", f"gap {max(run.series('rollout/logprob_gap_mean')):.3f}")
+    assert max(run.series("rollout/logprob_gap_mean")) < 0.05 and min(run.series("actor/grad_norm")) > 0
+    assert "Resuming from step 2" in caplog.text and "Restarting" not in caplog.text
 
 
 def test_two_gpus_under_ray(project):

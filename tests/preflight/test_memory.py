@@ -1,19 +1,17 @@
 """The estimate against the peak of torch's CPU allocator in a real learner."""
 
 import contextlib
-import itertools
 from datetime import timedelta
 
 import psutil
 import pytest
-import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from easyr1.learner.learner import Learner
 from easyr1.learner.ranks import Ranks
 from easyr1.models.registry import load_format
-from tests.support.memory import estimate_for, full_trunks, update
+from tests.support.memory import estimate_for, full_trunks, peak_rise, update
 from tests.support.prompts import CPU, config_for
 from tests.support.tiny_models import build
 
@@ -61,14 +59,6 @@ def last_rank(config):
         dist.destroy_process_group()
 
 
-def allocations(work):
-    """The bytes of each allocation and release, in order."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
-    return [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_the_estimate_is_near_the_measured_peak(models, case):
     family, overrides = CASES[case]
@@ -84,7 +74,7 @@ def test_the_estimate_is_near_the_measured_peak(models, case):
         tensors += [each for state in learner.optimizer.state.values() for each in state.values()]
         resident = sum(getattr(each, "_local_tensor", each).untyped_storage().nbytes() for each in tensors)
         peaks = [
-            resident + max(itertools.accumulate(allocations(work)))
+            resident + peak_rise(work)
             for work in (lambda: update(learner, trained), lambda: learner.evaluate(scored, "actor"))
         ]
 

@@ -1,6 +1,9 @@
 """A learner at the worst case that the memory estimate assumes, to measure against it."""
 
+import itertools
+
 import numpy as np
+import torch
 
 from easyr1.learner.objective import Totals
 from easyr1.preflight.activations import Longest
@@ -40,3 +43,11 @@ def update(learner, trunks):
     branches = [branch for trunk in trunks for branch in trunk.branches]
     result = learner.update(trunks, Totals(sum(len(each.ids) for each in branches), len(branches)), lr=0.0)
     assert np.isfinite(result.grad_norm), "the optimizer did not step"
+
+
+def peak_rise(work, *arguments):
+    """The most bytes that torch's CPU allocator held, beyond those from before."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work(*arguments)
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
