@@ -17,15 +17,16 @@ class Engines:
         self.executor, self.width = executor, config.worker.rollout.tensor_parallel_size
         self.count = executor.size // self.width
         self.version: int | None = None  # of the weights that they should hold
+        self.timeout = config.trainer.collective_timeout  # no collective would notice a frozen engine
 
     def prefetch(self, tasks: list[Task]) -> None:
         """Decode in the background what `prepare` will be asked for next."""
-        self.executor.each("generating.prefetch", lambda rank: [tasks[rank :: self.executor.size]])
+        self.executor.each("generating.prefetch", lambda rank: [tasks[rank :: self.executor.size]], self.timeout)
 
     def prepare(self, tasks: list[Task]) -> list[Prompt | RowError]:
         size = self.executor.size
         hands = [list(range(rank, len(tasks), size)) for rank in range(size)]
-        return in_order(hands, self.executor.each("generating.prepare", lambda rank: [tasks[rank::size]]))
+        return in_order(hands, self.executor.each("generating.prepare", lambda rank: [tasks[rank::size]], self.timeout))
 
     def choose(self, requests: list[Request]) -> list[int]:
         """An engine for each request, so that their loads are even."""
@@ -47,7 +48,7 @@ class Generation:
 
     def __exit__(self, *_: object) -> None:
         if self.busy and not self.executor.broken:
-            self.executor.all("generating.abort")
+            self.executor.all("generating.abort", timeout=self.engines.timeout)
 
     @property
     def busy(self) -> bool:
@@ -64,7 +65,7 @@ class Generation:
             arrivals, ranks = self._arrivals.pop(engine, []), range(engine * width, (engine + 1) * width)
             self._calls[engine] = [executor.start(rank, "generating.advance", arrivals) for rank in ranks]
         engine = list(self._calls)[executor.first_done([each for own in self._calls.values() for each in own]) // width]
-        completions = executor.results(self._calls.pop(engine))[0]  # the ranks of an engine all answer alike
+        completions = executor.results(self._calls.pop(engine), self.engines.timeout)[0]  # its ranks answer alike
         self._unanswered[engine] -= len(completions)
         # By version, since bf16 noise can hide a missed sync from the log-prob gap.
         if stale := [each.policy_version for each in completions if each.policy_version != self.engines.version]:

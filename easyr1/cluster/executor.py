@@ -53,11 +53,11 @@ class Executor(ABC):
     def start_all(self, method: str, *arguments: Any) -> list[Any]:
         return [self.start(rank, method, *arguments) for rank in range(self.size)]
 
-    def all(self, method: str, *arguments: Any) -> list[Any]:
-        return self.results(self.start_all(method, *arguments))
+    def all(self, method: str, *arguments: Any, timeout: float = math.inf) -> list[Any]:
+        return self.results(self.start_all(method, *arguments), timeout)
 
-    def each(self, method: str, arguments_of: Callable[[int], Sequence[Any]]) -> list[Any]:
-        return self.results([self.start(rank, method, *arguments_of(rank)) for rank in range(self.size)])
+    def each(self, method: str, arguments_of: Callable[[int], Sequence[Any]], timeout: float = math.inf) -> list[Any]:
+        return self.results([self.start(rank, method, *arguments_of(rank)) for rank in range(self.size)], timeout)
 
     def first(self, method: str) -> Any:
         return self.results([self.start(0, method)])[0]

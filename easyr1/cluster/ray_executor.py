@@ -71,7 +71,8 @@ class _Host:
         except (UserError, RowFault) as error:
             reply = Reply(None, [], error if isinstance(error, RowFault) else UserError(str(error)))
         except Exception as error:
-            lost = isinstance(error, ray.exceptions.RayError) or any(each in str(error).lower() for each in _LOST_PEER)
+            signs = _LOST_PEER + ("cuda error",) * isinstance(getattr(self, "worker", None), EngineWorker)
+            lost = isinstance(error, ray.exceptions.RayError) or any(each in str(error).lower() for each in signs)
             reply = Reply(None, [], WorkerLost(str(error)) if lost else RuntimeError(traceback.format_exc()))
         reply.warnings.extend(record.getMessage() for record in self.warnings.buffer)
         self.warnings.flush()
@@ -133,7 +134,7 @@ class RayExecutor(Executor):
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         errors = {call: reply.error for call, reply in replies.items() if reply.error}
         if errors or pending:
-            self.broken = True
+            self.broken |= bool(pending) or not all(_leaves_ranks_in_step(*each) for each in errors.items())
             raise _explain(errors, [*pending.values()])
         return [replies[call].value for call in calls]
 
@@ -169,6 +170,12 @@ def _receive(call: Call) -> Reply:
 
 class _Died(WorkerLost):
     pass
+
+
+def _leaves_ranks_in_step(call: Call, error: Exception) -> bool:
+    """Generation uses none of the learners' collectives, so they can still save after a bad row or a full cache."""
+    understood = isinstance(error, RowFault | UserError) and not isinstance(error, WorkerLost)
+    return understood and call.method in ("prepare", "advance")
 
 
 def _explain(errors: dict[Call, Exception], silent: Sequence[Call]) -> Exception:

@@ -27,20 +27,20 @@ class SeparateWorkers(Workers):
     def publish(self) -> None:
         """Both sides must be idle."""
         learners, engines, timeout = self.executor, self.engines.executor, self.config.synchronizer.sync_timeout
-        engines.all("receiver.is_alive")  # the learners would wait long for one that is already gone
+        engines.all("receiver.is_alive", timeout=timeout)  # the learners would wait long for one that is gone
         meeting, manifest = self._link = self._link or learners.first("sender.open")
         if self.config.synchronizer.sync_method == "checkpoint":
             if not (fault := learners.all("sender.write")[0]):
-                engines.results(engines.start_all("receiver.read", manifest, self.version), timeout)
+                engines.all("receiver.read", manifest, self.version, timeout=timeout)
         else:
             sending = learners.start_all("sender.broadcast", meeting)
             try:
-                engines.results(engines.start_all("receiver.receive", meeting, manifest, self.version), timeout)
-            except UserError:
+                engines.all("receiver.receive", meeting, manifest, self.version, timeout=timeout)
+            except Exception:
                 engines.close()  # which frees the learners
-                learners.results(sending)
+                learners.results(sending, self.config.trainer.collective_timeout)
                 raise
-            fault = learners.results(sending)[0]
+            fault = learners.results(sending, self.config.trainer.collective_timeout)[0]
         if fault:
             raise UserError(f"The weights did not reach the engines: {fault}")
         self.engines.version = self.version

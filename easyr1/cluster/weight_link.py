@@ -39,7 +39,9 @@ class _Link:
 
     def broadcast(self, tensor: Tensor, meeting: Meeting, rank: int) -> Tensor:
         if meeting != self.meeting:  # the first sync, or the first with new engines
-            timeout, size = timedelta(seconds=self.config.synchronizer.sync_timeout), 1 + self.config.engine_ranks
+            # The first learner must give up before the others, which wait for it to gather the next weight.
+            seconds = min(self.config.synchronizer.sync_timeout, self.config.trainer.collective_timeout / 2)
+            timeout, size = timedelta(seconds=seconds), 1 + self.config.engine_ranks
             store = dist.TCPStore(meeting.host, meeting.port, timeout=timeout)
             backend: Any = dist.ProcessGroupNCCL if self.device.type == "cuda" else dist.ProcessGroupGloo
             self.group, self.meeting = backend(store, rank, size, timeout), meeting

@@ -59,11 +59,14 @@ def _webrl_contradictions(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     for key, clashes in (
         ("worker.actor.loss_type", config.worker.actor.loss_type != "default"),
+        ("worker.actor.loss_avg_mode", config.worker.actor.loss_avg_mode != "seq"),
         ("algorithm.importance_correction", algorithm.importance_correction),
         ("worker.hybrid_engine", not config.worker.hybrid_engine),
     ):
         if clashes:
             yield f"{key}: webrl has a loss of its own, without ratios, and its phases do not overlap. Unset this key."
+    if algorithm.online_filtering and algorithm.webrl.proposer:
+        yield "algorithm.online_filtering: it drops the failed tasks, which algorithm.webrl.proposer needs. Unset one."
     for name in ("replay", "value"):
         if getattr(algorithm.webrl, f"{name}_low") > getattr(algorithm.webrl, f"{name}_high"):
             yield f"algorithm.webrl.{name}_low is above algorithm.webrl.{name}_high, so nothing would be kept."
@@ -91,6 +94,8 @@ def _training_contradictions(config: Config) -> Iterator[str]:
                 f"data.rollout_batch_size ({prompts}) is not a multiple of worker.{role}.global_batch_size "
                 f"({settings.global_batch_size}). Set the second to a divisor of the first, such as {prompts}."
             )
+    if config.data.train_batch_size and not config.trainer.max_steps:
+        yield "trainer.max_steps: set it, since with data.train_batch_size an epoch has no fixed number of steps."
     if algorithm.adv_estimator == "webrl":
         yield from _webrl_contradictions(config)
     if rollout.n < 2 and algorithm.adv_estimator in _NEED_A_GROUP:

@@ -20,8 +20,12 @@ def imply_keys(config: Config, given: Mapping[str, Any]) -> None:
     if not _is_given(given, "worker", "critic", "global_batch_size"):
         critic.global_batch_size = actor.global_batch_size
     if config.algorithm.adv_estimator == "webrl":  # a step is a phase, and its loss holds its own KL constraint
-        config.algorithm.disable_kl, actor.loss_avg_mode = True, "seq"
-        config.trainer.save_freq, config.trainer.export_every_save = 1, True
+        config.algorithm.disable_kl = True
+        if not _is_given(given, "worker", "actor", "loss_avg_mode"):
+            actor.loss_avg_mode = "seq"
+        for name, value in (("save_freq", 1), ("export_every_save", True)):
+            if not _is_given(given, "trainer", name):
+                setattr(config.trainer, name, value)
 
 
 def _is_given(values: Any, *path: str) -> bool:

@@ -77,3 +77,10 @@ class _Window(io.RawIOBase):
         if not self.closed and self._descriptor >= 0:
             os.close(self._descriptor)
         super().close()
+
+
+def as_cell(source: Blob | FrameList) -> Any:
+    """What a table in any folder can hold to name this medium."""
+    if isinstance(source, FrameList):
+        return {"video": [as_cell(frame) for frame in source.frames], "fps": source.fps}
+    return source.path if source.length is None else keep(source.read()).path

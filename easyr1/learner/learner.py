@@ -103,11 +103,10 @@ class Learner:
         """One optimizer step. Every rank calls it, with its part of the mini-batch, which may be empty."""
         result = self.accumulate_gradients(trunks, totals)
         if math.isfinite(result.grad_norm):
-            offloads = self.config.worker.actor.offload.offload_optimizer
-            if offloads:  # it arrives only now, when the activations are gone
-                self.optimizer.move(self.weights.shard_device)
+            # Only now, when the activations are gone. State that was restored beside offloaded weights needs it too.
+            self.optimizer.move(self.weights.shard_device)
             self.optimizer.step(lr)
-            if offloads:
+            if self.config.worker.actor.offload.offload_optimizer:
                 self.optimizer.move(_CPU)
         self.optimizer.zero_grad()
         return result

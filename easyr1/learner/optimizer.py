@@ -38,8 +38,9 @@ class Optimizer:
                 self.state[name] = state | {"step": torch.zeros((), device=counts_on)}
 
     def move(self, device: torch.device) -> None:
+        stays = None if self.config.strategy == "adamw" else "step"  # the fused kernel wants it beside the weight
         for state in self.state.values():
-            state.update({name: tensor.to(device) for name, tensor in state.items() if name != "step"})
+            state.update({name: tensor.to(device) for name, tensor in state.items() if name != stays})
 
     @torch.no_grad()
     def clip(self, max_norm: float, loss_scale: float, device: torch.device) -> float:

@@ -53,8 +53,9 @@ class Batch:
     def mini_batches(self, groups_each: int, skip_inert: bool) -> list[MiniBatch]:
         """Cut before any dealing to ranks. With `skip_inert`, responses without advantage only count in the mean."""
         batches = []
-        for start in range(0, len(self.groups), groups_each):
-            trunks = [trunk for own in self.trunks_by_group[start : start + groups_each] for trunk in own]
+        # A step that is sized in turns has any number of groups, and a small remainder would get a whole update.
+        for part in np.array_split(range(len(self.groups)), max(1, round(len(self.groups) / groups_each))):
+            trunks = [trunk for index in part for trunk in self.trunks_by_group[index]]
             totals = Totals.of(branches_of(trunks))
             if skip_inert:
                 trunks = [Trunk(each.prompt, list(filter(has_advantage, each.branches))) for each in trunks]

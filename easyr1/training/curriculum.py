@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from easyr1.data.blobs import as_cell
 from easyr1.data.scan import Scanner
 from easyr1.messages import UserError, warn_once
 from easyr1.plugins import explain
@@ -43,11 +44,18 @@ class Curriculum(Sampler):
         groups, metrics = super().collect(step, watch)
         self.proposed -= sum(number >= self.position for number in self._new)  # the batch filled before their turn
         unsolved = (g for g in groups if all(each.reward < self.settings.success_threshold for each in g.episodes))
-        self.failures = [plain(group.task.columns) for group in unsolved]
+        self.failures = [self._as_row(group.task) for group in unsolved]
         return groups, metrics | {"webrl/proposed_tasks": len(candidates), "webrl/new_tasks": len(chosen)}
 
     def task(self, number: int) -> Task:
         return self._new.get(number) or super().task(number - self.proposed)
+
+    def _as_row(self, task: Task) -> dict[str, Any]:
+        row = plain(task.columns)
+        for kind, key in (("image", self.config.data.image_key), ("video", self.config.data.video_key)):
+            if cells := [as_cell(medium.source) for medium in task.media if medium.shape.kind == kind]:
+                row[key] = cells
+        return row
 
     def _candidates(self, step: int) -> list[Task]:
         """They go through a file, so that they are read as any row is, and so that the user can read them too."""

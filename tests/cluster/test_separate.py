@@ -8,8 +8,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import ray
+import torch
 
 from easyr1.cluster.ray_cluster import connected
+from easyr1.cluster.separate import SeparateWorkers
+from easyr1.messages import UserError
 from easyr1.training.sampler import Sampler
 from tests.support.agents import WORKFLOW, agent_settings
 from tests.support.prompts import assert_same_gradients, config_for
@@ -23,6 +26,10 @@ DUMP = "trainer.dump_rollouts=true"
 def cluster(tiny_model):
     with mock.patch.dict(os.environ), connected(config_for(tiny_model("llama"), "trainer.n_gpus_per_node=4")):
         yield
+
+
+def process_of(engines):
+    return ray.get(engines.executor.actors[0].__ray_call__.remote(lambda _: os.getpid()))
 
 
 def tasks_by_step(run):
@@ -60,8 +67,7 @@ def test_one_step_ahead_learns_and_survives_its_engines_death(project, monkeypat
 
     def deadly(sampler, step, watch):
         if step == 5 and not victims:
-            engine = sampler.rollouts.workers.engines.executor.actors[0]
-            victims.append(ray.get(engine.__ray_call__.remote(lambda _: os.getpid())))
+            victims.append(process_of(sampler.rollouts.workers.engines))
             os.kill(victims[0], signal.SIGKILL)
         return collect(sampler, step, watch)
 
@@ -75,6 +81,36 @@ def test_one_step_ahead_learns_and_survives_its_engines_death(project, monkeypat
     rewards = run.series("reward/overall")
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.1
     assert run.series("actor/importance_weight")[1] != pytest.approx(1, abs=1e-4)
+
+
+def test_an_engine_that_freezes_before_a_sync_is_replaced(project, monkeypatch, caplog):
+    publish = SeparateWorkers.publish
+
+    def freezing(workers):
+        if workers.version == 1 and "Restarting" not in caplog.text:
+            os.kill(process_of(workers.engines), signal.SIGSTOP)
+        publish(workers)
+
+    monkeypatch.setattr(SeparateWorkers, "publish", freezing)
+    run = project().train(*SEPARATE, "synchronizer.sync_timeout=10")
+    assert "engine rank 0 does not answer in is_alive" in caplog.text and run.steps == [2]
+
+
+def test_a_fault_in_generation_leaves_the_workers_able_to_save(project, monkeypatch):
+    def out_of_memory(host):
+        host.worker.engine.step = lambda: torch.empty(2**55)
+
+    folder, collect = project(), Sampler.collect
+
+    def failing(sampler, step, watch):
+        if step == 2:
+            ray.get(sampler.rollouts.workers.executor.actors[1].__ray_call__.remote(out_of_memory))
+        return collect(sampler, step, watch)
+
+    monkeypatch.setattr(Sampler, "collect", failing)
+    with pytest.raises(UserError, match="Rank 1: Out of memory in generation"):
+        folder.train("trainer.n_gpus_per_node=2")
+    assert folder.run("run").steps == [1]
 
 
 def test_a_fixed_interval_and_a_resume_with_batches_in_flight(project):

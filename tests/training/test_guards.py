@@ -32,7 +32,7 @@ def test_a_missed_sync_is_caught_by_version(project, monkeypatch):
     monkeypatch.setattr(EmbeddedEngine, "sleep", lambda engine: None)
     sync = Worker.sync
     monkeypatch.setattr(Worker, "sync", lambda worker, version: version or sync(worker, version))
-    with pytest.raises(UserError, match=r"version 0 of the weights, but the actor is at version 1"):
+    with pytest.raises(UserError, match=r"version 0 of the weights instead of 1"):
         project().train()
 
 

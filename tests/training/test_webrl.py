@@ -73,6 +73,15 @@ def test_the_critics_value_filters_new_tasks(project):
     assert (run.series("webrl/proposed_tasks"), run.series("webrl/new_tasks")) == ([0, 4], [0, 0])
 
 
+def test_proposed_rows_keep_media_that_lie_beside_their_table(project):
+    folder = project("qwen2_5_vl")
+    (tables := folder.folder / "tables").mkdir()
+    Image.new("RGB", (64, 64), "red").save(tables / "page.png")
+    (tables / "rows.jsonl").write_text('{"prompt": "<image>Go", "images": "page.png", "answer": "a"}\n' * 4)
+    run = folder.train(*WEBRL, PROPOSER, "data.train_files=tables/rows.jsonl", "algorithm.webrl.success_threshold=9")
+    assert run.series("webrl/proposed_tasks") == [0, 4]
+
+
 def test_a_users_trajectories_start_the_buffer(project, tmp_path):
     folder = project("qwen2_5_vl")
     Image.new("RGB", (64, 64), "red").save(folder.folder / "page.png")
