@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 from functools import cache
@@ -25,10 +26,12 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def fresh_warnings():
-    from easyr1.messages import forget_warnings
+def fresh_messages():
+    from easyr1.messages import forget_warnings, log
 
     forget_warnings()
+    log.handlers.clear()
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

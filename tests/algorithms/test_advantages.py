@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from easyr1.algorithms.advantages import GroupRewards, make_estimator
+from easyr1.algorithms.advantages import GroupRewards, TurnFacts, make_estimator
 from easyr1.config.schema import ESTIMATORS, AlgorithmConfig
 from easyr1.messages import UserError
 
 GROUP_RELATIVE = ["grpo", "dr_grpo", "grpo_passk", "rloo", "ema_grpo"]
+WITHOUT_CRITIC = [name for name in ESTIMATORS if name not in ("gae", "webrl")]
 
 
 def group(scores, kind=None, has_video=False, greedy=None, dtype=np.float64):
     """Response i has i + 1 tokens."""
     tokens = [np.array([0] * index + [score], dtype) for index, score in enumerate(scores)]
-    return GroupRewards(tokens, {"problem_type": kind} if kind else {}, has_video, greedy)
+    turns = [[TurnFacts(len(each), valid=True)] for each in tokens]
+    return GroupRewards(tokens, {"problem_type": kind} if kind else {}, has_video, greedy, turns=turns)
 
 
 def estimator(name, **keys):
@@ -46,7 +48,7 @@ def test_worked_values_whatever_the_neighbours(name, expected):
     assert_allclose(per_response(advantages), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", WITHOUT_CRITIC)
 def test_one_float32_per_token_for_groups_of_any_size(name):
     result = estimator(name)([group([1, 0, 0.5], greedy=0), group([1], greedy=0)])
     assert [[tokens.shape for tokens in entry] for entry in result] == [[(1,), (2,), (3,)], [(1,)]]
@@ -111,7 +113,7 @@ def test_ema_grpo_keeps_kinds_of_task_apart():
     assert ema.state_dict() == {"moments": moments}
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", WITHOUT_CRITIC)
 def test_resuming_through_json_is_bit_exact(name):
     random, unbroken, state = np.random.default_rng(1), estimator(name), {}
     for _ in range(6):

@@ -126,7 +126,7 @@ def test_it_suggests_a_split_of_the_gpus(check, seven_billion):
     result = check(seven_billion, *LONG, *split, "--gpu", "H100")
     # Per sampled token, decoding costs 2 / 0.05 and training (6 + 2) / 0.4. Of 2, 4 and 6 GPUs, 4 and 6 tie at best.
     assert "generation is about 67% of the work" in result.out and re.search(r"engine_num=[23]\.", result.out)
-    assert figure(result.out, "update", "weights") == pytest.approx(7.61e9 * 4 / 6 / 2**30, abs=0.1)
+    assert figure(result.out, "optimizer step", "weights") == pytest.approx(7.61e9 * 4 / 6 / 2**30, abs=0.1)
 
 
 def test_the_critic_takes_as_much_again(check, seven_billion):

@@ -169,4 +169,7 @@ def test_mistakes_are_reported_before_torch_loads():
 @pytest.mark.parametrize("file", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda file: file.stem)
 def test_every_example_loads(file, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert build_config(file, check_hardware=False).worker.rollout.n > 1
+    # ALFWorld's tables are made from a download, so a shipped one stands in.
+    keys = ("train_files", "val_files") if file.stem.startswith("alfworld") else ()
+    tables = [f"data.{key}=examples/digits/val.jsonl" for key in keys]
+    assert build_config(file, tables, check_hardware=False).worker.rollout.n > 1

@@ -5,9 +5,8 @@ import pytest
 
 from easyr1.messages import UserError
 
-pytestmark = pytest.mark.games
-
-pytestmark = pytest.mark.filterwarnings("ignore:Game .* is not fully supported")  # TextWorld itself hides it
+# TextWorld itself hides that warning.
+pytestmark = [pytest.mark.games, pytest.mark.filterwarnings("ignore:Game .* is not fully supported")]
 
 
 @pytest.fixture(scope="module")

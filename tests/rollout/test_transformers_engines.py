@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from easyr1.cluster.engines import transformers_engine
+from easyr1.cluster.engine_choice import transformers_engine
 from easyr1.rollout import kv_cache
 from easyr1.rollout.engine import Request, Sampling
 from tests.support import oracle

@@ -163,12 +163,12 @@ def test_an_episode_shows_turn_by_turn(tmp_path, show):
     later = dataclasses.replace(first.prompt, media=(*first.prompt.media, dataclasses.replace(medium(), digest="new")))
     played.episodes[0].turns = [
         dataclasses.replace(first, observation="You see a lake.", text="jump", valid=False),
-        dataclasses.replace(first, prompt=later, observation=HOSTILE, text="left"),
+        dataclasses.replace(first, prompt=later, observation=f"{HOSTILE}<image>", text="left"),
     ]
     played.episodes[0].agent_scores = {"overall": 1.0}
     with tracker(tmp_path) as run:
         run.log(1, {"reward/overall": 1.0}, [played])
     page = show(tmp_path / "report.html")
     assert page.locator(".turn h4").all_text_contents() == ["Turn 1 invalid", "Turn 2"]
-    assert page.locator(".turn pre").all_text_contents() == ["You see a lake.", "jump", HOSTILE, "left"]
+    assert page.locator(".turn pre").all_text_contents() == ["You see a lake.", "jump", f"{HOSTILE}<image>", "left"]
     assert page.locator(".turn").last.locator("img").count() == 1
