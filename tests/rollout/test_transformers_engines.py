@@ -1,8 +1,10 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
-from easyr1.cluster.engine_choice import transformers_engine
+from easyr1.cluster import engine_choice
 from easyr1.rollout import kv_cache
 from easyr1.rollout.engine import Request, Sampling
 from tests.support import oracle
@@ -14,7 +16,8 @@ STOPS = list(range(0, 256, 9))  # so that responses end at many lengths
 
 def engine_for(folder, *overrides):
     learner = learner_for(folder, *overrides)
-    engine = transformers_engine(learner.config, learner, STOPS)
+    with mock.patch.object(engine_choice, "end_of_sequence_ids", return_value=STOPS):
+        engine = engine_choice.transformers_engine(learner.config, learner)
     engine.wake(learner.weights.stream(torch.float32), 7, lambda: None)
     return engine
 

@@ -148,7 +148,7 @@ def test_a_missing_library_is_one_warning_and_its_state_is_kept(tmp_path, monkey
     with tracker(tmp_path, 1, {"loggers": {"mlflow": {"id": "abc"}}}, logger=["mlflow"]) as run:
         run.log(2, {"reward/overall": 1})
         assert run.state_dict()["loggers"]["mlflow"] == {"id": "abc"}
-    (warning,) = caplog.messages
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert 'pip install "easyr1[mlflow]"' in warning
 
 
