@@ -9,16 +9,18 @@ from easyr1.config.schema import Config
 from easyr1.learner.learner import Learner
 from easyr1.learner.loading import attach_adapter
 from easyr1.learner.sharding import needs_fsdp
+from easyr1.models.host_cache import HostCache
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import takes_packed_path
 from easyr1.models.source import DTYPES, end_of_sequence_ids, load_pretrained
-from easyr1.models.tower import FeatureCache, Tower
+from easyr1.models.tower import Tower
 from easyr1.rollout.engine import Engine
 from easyr1.rollout.plain_engine import PlainEngine
 from easyr1.rollout.shared_prompt_engine import SharedPromptEngine
 from easyr1.rollout.vllm_engine import VllmEngine
 
 _HOST_MEMORY_SHARE = 0.2
+_AGENT_PREFILL_BYTES = 2**30
 
 
 def standalone_engine(config: Config, prompt_format: PromptFormat, device: torch.device) -> Engine:
@@ -26,7 +28,7 @@ def standalone_engine(config: Config, prompt_format: PromptFormat, device: torch
     model = config.worker.actor.model
     if config.worker.rollout.name == "vllm":
         return VllmEngine(config, prompt_format, end_of_sequence_ids(model, prompt_format.tokenizer))
-    cache = FeatureCache(model.vision_cache_gb * 2**30) if model.freeze_vision_tower else None
+    cache = HostCache(model.vision_cache_gb * 2**30) if model.freeze_vision_tower else None
     return _with_own_model(config, prompt_format, device, cache)
 
 
@@ -43,7 +45,7 @@ def transformers_engine(config: Config, learner: Learner) -> Engine:
 
 
 def _with_own_model(
-    config: Config, prompt_format: PromptFormat, device: torch.device, cache: FeatureCache | None
+    config: Config, prompt_format: PromptFormat, device: torch.device, cache: HostCache | None
 ) -> Engine:
     dtype = DTYPES[config.worker.rollout.dtype or "fp32"]
     model = load_pretrained(config.worker.actor.model, dtype).to(device).requires_grad_(False)
@@ -67,4 +69,6 @@ def _embedded(
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return min(rollout.gpu_memory_utilization * total, 0.8 * (free + unused))
 
-    return SharedPromptEngine(tower, stop_ids, owns_weights, rollout.max_num_batched_tokens, room)
+    # A group's episodes send the same prompt one by one, and may come back to it. Other runs ask for n at once.
+    prefills = HostCache(_AGENT_PREFILL_BYTES) if config.worker.agent.enabled else None
+    return SharedPromptEngine(tower, stop_ids, owns_weights, rollout.max_num_batched_tokens, room, prefills)

@@ -12,11 +12,12 @@ from easyr1.learner.policy import Policy
 from easyr1.learner.ranks import Ranks
 from easyr1.learner.sharding import assign, needs_fsdp, shard
 from easyr1.models.adapter import decoder_layers, tower_parameters
+from easyr1.models.host_cache import HostCache
 from easyr1.models.products import use_fastest_products
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import ADAPTERS, takes_packed_path
 from easyr1.models.source import DTYPES, empty_model, load_pretrained
-from easyr1.models.tower import FeatureCache, Tower
+from easyr1.models.tower import Tower
 
 
 def load_policy(
@@ -47,7 +48,7 @@ def load_policy(
     tower_is_frozen = not any(each.requires_grad for each in in_tower) if trainable else settings.freeze_vision_tower
     tower = None
     if takes_packed_path(config, model.config):
-        cache = FeatureCache(settings.vision_cache_gb * 2**30) if tower_is_frozen else None
+        cache = HostCache(settings.vision_cache_gb * 2**30) if tower_is_frozen else None
         tower = attach_adapter(model, prompt_format, cache, ranks.device, computed)
     policy = Policy(model, prompt_format, tower, ranks)
 
@@ -64,7 +65,7 @@ def load_policy(
 
 
 def attach_adapter(
-    model: Any, prompt_format: PromptFormat, cache: FeatureCache | None, device: torch.device, dtype: torch.dtype
+    model: Any, prompt_format: PromptFormat, cache: HostCache | None, device: torch.device, dtype: torch.dtype
 ) -> Tower:
     adapter = ADAPTERS[model.config.model_type](model, prompt_format)
     adapter.install_attention(device, dtype)

@@ -18,6 +18,10 @@ class Span(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def content(self) -> tuple[str, int, int]:
+        return self.medium.digest, self.start, self.stop
+
 
 class Adapter:
     """The adapter of a text model. A vision family adds `pieces`, `piece_tokens` and `encode`."""

@@ -45,6 +45,15 @@ class SharedPromptCache:
         self.seats = seats
         self.seat_index = torch.tensor(seats, device=self.shape.device)
 
+    def read_prompt(self, index: int, length: int) -> Tensor:
+        """[layers, 2, heads, length, dim]."""
+        return torch.stack([layer[:, index, :, :length] for layer in self.prompts])
+
+    def write_prompt(self, index: int, flat: Tensor) -> None:
+        layers = flat.view(self.shape.layers, 2, self.shape.heads, -1, self.shape.dim)
+        for layer, stored in zip(self.prompts, layers, strict=True):
+            layer[:, index, :, : stored.shape[2]] = stored
+
     def add_token(self) -> None:
         """Make room for one more token in every row."""
         if self.length == self.responses[0].shape[3]:

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from easyr1.models.host_cache import HostCache
 from easyr1.models.tower import Tower
+from easyr1.records import Prompt
 from easyr1.rollout.embedded import EmbeddedEngine
-from easyr1.rollout.engine import Completion, Request
+from easyr1.rollout.engine import Completion, Request, Weights
 from easyr1.rollout.kv_cache import CacheShape, DecodeLayout, PrefillLayout, SharedPromptCache
 from easyr1.rollout.sampling import Response, sample_tokens
 
@@ -62,9 +64,18 @@ def cache_bytes(longest_prompt: int, prompts: int, rows: int, max_tokens: int, s
 
 class SharedPromptEngine(EmbeddedEngine):
     def __init__(
-        self, tower: Tower, stop_ids: list[int], owns_weights: bool, prefill_tokens: int, room: Callable[[], float]
+        self,
+        tower: Tower,
+        stop_ids: list[int],
+        owns_weights: bool,
+        prefill_tokens: int,
+        room: Callable[[], float],
+        prefills: HostCache | None,
     ) -> None:
-        """`room` says how many bytes generation may take, and is asked when the engine starts from idle."""
+        """`room` says how many bytes generation may take, and is asked when the engine starts from idle.
+
+        `prefills` keeps each prompt's keys, values and last hidden state, flat, until the weights change.
+        """
         super().__init__(tower.adapter.model, tower.adapter.format, stop_ids, owns_weights)
         self.tower, self.adapter = tower, tower.adapter
         text, head_dim = self.adapter.decoder.config, self.adapter.head_dim
@@ -73,6 +84,7 @@ class SharedPromptEngine(EmbeddedEngine):
         on_cpu = self.device.type == "cpu"
         self.prefill_tokens = min(prefill_tokens, _CPU_PREFILL_TOKENS) if on_cpu else prefill_tokens
         self.room, self.capacity = room, 0.0
+        self.prefills = prefills
         self.cohorts: list[Cohort] = []
 
     @property
@@ -90,6 +102,11 @@ class SharedPromptEngine(EmbeddedEngine):
         finished = [completion for cohort in self.cohorts for completion in cohort.take_finished(self.version)]
         self.cohorts = [cohort for cohort in self.cohorts if cohort.open]
         return finished
+
+    def wake(self, weights: Weights, version: int, after_sync: Callable[[], None]) -> None:
+        if self.prefills is not None:
+            self.prefills.clear()
+        super().wake(weights, version, after_sync)
 
     def _abort_running(self, is_aborted: Callable[[Request], bool]) -> None:
         for cohort in self.cohorts:
@@ -122,10 +139,34 @@ class SharedPromptEngine(EmbeddedEngine):
         return self.cohorts[-1]
 
     def _prefill(self, cohort: Cohort) -> None:
-        first = len(cohort.prefilled)
-        ends = np.cumsum([len(request.prompt.ids) for request in cohort.requests[first:]])
-        ends = ends[: max(1, int((ends <= self.prefill_tokens).sum()))]
-        prompts = [request.prompt for request in cohort.requests[first : first + len(ends)]]
+        if prompts := self._next_to_compute(cohort):
+            self._compute(cohort, prompts)
+        if len(cohort.prefilled) == len(cohort.requests):
+            logits = self.model.get_output_embeddings()(torch.stack(cohort.prefilled))
+            cohort.sample(logits[cohort.cache.seat_index // cohort.cache.seats_per_prompt], self.banned_ids)
+
+    def _next_to_compute(self, cohort: Cohort) -> list[Prompt]:
+        """Fill in the prompts that are known, and return those after them that fit in one pass."""
+        prompts: list[Prompt] = []
+        tokens = 0
+        for request in cohort.requests[len(cohort.prefilled) :]:
+            prompt, known, repeats = request.prompt, None, False
+            if self.prefills is not None:
+                known = self.prefills.get(prompt.content)
+                repeats = any(prompt.content == each.content for each in prompts)
+            if prompts and (known is not None or repeats or tokens + len(prompt.ids) > self.prefill_tokens):
+                break
+            if known is None:
+                prompts.append(prompt)
+                tokens += len(prompt.ids)
+            else:
+                known, stored = known.to(self.device), len(prompt.ids) * self.shape.bytes_per_token // known.itemsize
+                cohort.cache.write_prompt(len(cohort.prefilled), known[:stored])
+                cohort.prefilled.append(known[stored:].clone())
+        return prompts
+
+    def _compute(self, cohort: Cohort, prompts: list[Prompt]) -> None:
+        first, ends = len(cohort.prefilled), np.cumsum([len(prompt.ids) for prompt in prompts])
         ids = np.concatenate([prompt.ids for prompt in prompts])
         slots = features = None
         if spans := [self.tower.whole(medium) for prompt in prompts for medium in prompt.media]:
@@ -136,9 +177,10 @@ class SharedPromptEngine(EmbeddedEngine):
         embeddings = self.model.get_input_embeddings()(torch.tensor(ids, device=self.device))
         hidden = self.adapter.hidden_states(embeddings, positions, slots, features, layout)
         cohort.prefilled += hidden[(ends - 1).tolist()]
-        if len(cohort.prefilled) == len(cohort.requests):
-            logits = self.model.get_output_embeddings()(torch.stack(cohort.prefilled))
-            cohort.sample(logits[cohort.cache.seat_index // cohort.cache.seats_per_prompt], self.banned_ids)
+        if self.prefills is not None:
+            for index, prompt in enumerate(prompts, first):
+                keys_and_values = cohort.cache.read_prompt(index, len(prompt.ids))
+                self.prefills.put(prompt.content, torch.cat([keys_and_values.flatten(), cohort.prefilled[index]]))
 
     def _decode(self) -> None:
         for cohort in self.cohorts:

@@ -94,6 +94,35 @@ def test_each_prompt_is_prefilled_once_and_finished_rows_are_dropped(tiny_model)
     assert sum(passes) == 4 * sum(np.isin(each.prompt.ids, (261, 262)).sum() for each in requests)
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm"])
+def test_an_agents_repeated_prompts_are_prefilled_once_per_version(tiny_model, tmp_path, family):
+    (tmp_path / "agent.py").write_text("async def run(task, client): ...")
+    engine = engine_for(tiny_model(family), f"worker.agent.workflow={tmp_path}/agent.py:run")
+    plain, tokens = engine_for(tiny_model(family)), []
+    engine.adapter.decoder.layers[0].register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+    prompts = [each.prompt for each in requests_for(engine)]
+    calls = [prompts[0], *prompts, *prompts[::-1]]
+    requests = [Request(i, prompt, 1, i, Sampling(5, ignore_eos=True)) for i, prompt in enumerate(calls)]
+
+    def prefilled_tokens():
+        tokens.clear()
+        found, expected = finish(engine, requests), finish(plain, requests)
+        assert ids_of(found) == ids_of(expected)
+        for index, [sample] in found.items():
+            np.testing.assert_allclose(sample.log_probs, expected[index][0].log_probs, atol=1e-5)
+        return sum(tokens) - 4 * len(requests)
+
+    once = sum(len(prompt.ids) for prompt in prompts)
+    assert [prefilled_tokens(), prefilled_tokens()] == [once, 0]
+    for each in (engine, plain):
+        each.model.get_input_embeddings().weight.data.mul_(1.5)
+        each.wake([], 7, lambda: None)
+    assert prefilled_tokens() == once
+    engine.prefills.clear()
+    engine.prefills.capacity_bytes = 0
+    assert prefilled_tokens() == sum(len(prompt.ids) for prompt in calls)
+
+
 def test_a_model_that_loves_placeholders_never_samples_them(tiny_model):
     engine = engine_for(tiny_model("qwen2_5_vl"))
     bias = torch.zeros(320).index_fill(0, torch.tensor([261, 262, 300]), 500)
