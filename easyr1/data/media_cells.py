@@ -20,6 +20,8 @@ Place = str | Blob  # a path as the row wrote it, or embedded bytes
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _PICTURE_NAME = re.compile(r"\.(png|jpe?g|bmp|tiff?|webp)$", re.IGNORECASE)
+_CLIP_NAME = re.compile(r"\.(mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
+_LONGEST_SUFFIX = 5
 _PLACE_KEYS = ("bytes", "path", "image", "video", "image_url", "video_url", "url")
 
 
@@ -55,6 +57,13 @@ def entries(cell: Any) -> list[Any]:
 
 def are_pictures(items: list[Any]) -> bool:
     return all(isinstance(item, str) and _PICTURE_NAME.search(item) for item in items)
+
+
+def names_a_file(kind: MediaKind, cell: Any) -> bool:
+    """Whether the cell, or its first entry, ends as the name of such a file does."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    pattern = _PICTURE_NAME if kind == "image" else _CLIP_NAME
+    return isinstance(first, str) and bool(pattern.search(first[-_LONGEST_SUFFIX:]))
 
 
 def mention(kind: MediaKind, entry: Any, fps: Any = None) -> Mention:

@@ -12,7 +12,16 @@ from PIL import Image
 from easyr1.config.schema import DataConfig
 from easyr1.data.blobs import Blob
 from easyr1.data.faults import MAX_PROMPT_CHARACTERS, BadRow, nearest_column
-from easyr1.data.media_cells import Mention, are_pictures, entries, from_text, is_data_uri, is_empty, mention
+from easyr1.data.media_cells import (
+    Mention,
+    are_pictures,
+    entries,
+    from_text,
+    is_data_uri,
+    is_empty,
+    mention,
+    names_a_file,
+)
 from easyr1.data.template import PromptTemplate
 from easyr1.data.text_tables import Number, Row
 from easyr1.messages import warn_once
@@ -58,6 +67,7 @@ class RowReader:
             messages = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
             return Draft(messages, [], answer, _plain(row))
         kinds = _MARKER.findall(whole)
+        self._check_unseen_media(row, kinds)
         media = {kind: iter(self._mentions(kind, row, inline[kind], kinds.count(kind))) for kind in self._media_keys}
         messages = [{"role": role, "content": _parts(text)} for role, text in turns]
         return Draft(messages, [next(media[kind]) for kind in kinds], answer, _plain(row))
@@ -80,9 +90,6 @@ class RowReader:
     def _mentions(self, kind: MediaKind, row: Row, inline: list[Any], markers: int) -> list[Mention]:
         column = self._media_keys[kind]
         if not markers and not inline and column not in row:
-            for other in (kind, f"{kind}s", f"{kind}_path"):
-                if other in row and other not in self._media_keys.values() and entries(row[other]):
-                    warn_once(f"The model never sees the column {other!r}. Set data.{kind}_key and add <{kind}>.")
             return []
         items = inline or entries(row.get(column))
         if kind == "video" and markers == 1 and len(items) > 1 and are_pictures(items):
@@ -93,7 +100,7 @@ class RowReader:
                 raise BadRow(f"{counts} its messages hold {len(items)}. Give all of them in the messages, or none")
             if column not in row:
                 raise BadRow(f"{counts} it has no {column!r} (data.{kind}_key). {nearest_column(column, row)}")
-            raise BadRow(f"{counts} {column!r} holds {len(items)}. Write one marker for each")
+            raise BadRow(f"{counts} {column!r} holds {len(items)}. Write one for each, there or in data.format_prompt")
         if kind == "image" or not items:
             return [mention(kind, item) for item in items]
         if "fps" in row and _FPS_COLUMN not in row:
@@ -102,6 +109,18 @@ class RowReader:
         if len(rates) not in (1, len(items)):
             raise BadRow(f"its {_FPS_COLUMN!r} has {len(rates)} rates for {len(items)} videos. Give one, or one each")
         return [mention(kind, item, rates[index % len(rates)]) for index, item in enumerate(items)]
+
+    def _check_unseen_media(self, row: Row, shown: list[str]) -> None:
+        used = (self.config.prompt_key, self.config.answer_key, *self._media_keys.values())
+        for kind, key in self._media_keys.items():
+            if key in row or kind in shown:
+                continue
+            usual_names = (kind, f"{kind}s", f"{kind}_path")
+            for column, cell in row.items():
+                if column not in used and (
+                    entries(cell) if column in usual_names else not shown and names_a_file(kind, cell)
+                ):
+                    warn_once(f"The model never sees the column {column!r}. Set data.{kind}_key and add <{kind}>.")
 
     def _check_options(self, row: Row, prompt: str) -> None:
         if "options" not in row or (self.template and "options" in self.template.variables):

@@ -129,10 +129,14 @@ def test_a_faulty_row_is_named(load, row, message):
     assert "train.jsonl line 2: " in fault and message in fault
 
 
-def test_pictures_that_the_model_never_sees_get_a_warning(load, caplog):
-    load([{"prompt": "What is this?", "image": "a.png"}])
+@pytest.mark.parametrize(
+    ("column", "cell", "kind"), [("image", "a", "image"), ("file", "a b.JPEG", "image"), ("clips", ["a.mp4"], "video")]
+)
+def test_media_that_the_model_never_sees_get_a_warning(load, caplog, column, cell, kind):
+    load([{"prompt": "What is in a.png", "note": "a.txt", column: cell}])
 
-    assert "never sees the column 'image'. Set data.image_key" in caplog.text
+    assert f"never sees the column '{column}'. Set data.{kind}_key" in caplog.text
+    assert caplog.text.count("never sees") == 1
 
 
 def test_a_text_model_refuses_media_and_reads_html_as_text(load):
