@@ -35,7 +35,7 @@ worker:
     val_override_config: {n: 8}
 
 trainer:
-  max_steps: 20
+  max_steps: 10
   experiment_name: frozen_lake
   val_freq: 10
   save_limit: 1
