@@ -89,7 +89,7 @@ def main() -> int:
         return run_recipe(sys.argv[2], sys.argv[3:])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer", choices=["trl"], help="also run this trainer")
-    parser.add_argument("--peer-vllm", action="store_true", help="let TRL generate with colocated vLLM (image only)")
+    parser.add_argument("--peer-vllm", action="store_true", help="let TRL generate with colocated vLLM")
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument(
         "--workloads", nargs="+", choices=["image", "video", "text"], default=["image", "video", "text"]
@@ -98,6 +98,8 @@ def main() -> int:
     parser.add_argument("--offline", action="store_true", help="random weights of the same sizes, instead of downloads")
     parser.add_argument("--study", choices=["ablations", "scaling", "overlap"], help="measure this instead")
     options = parser.parse_args()
+    if options.peer_vllm and not (options.peer and options.workloads == ["image"] and importlib.util.find_spec("vllm")):
+        parser.error("--peer-vllm needs --peer trl --workloads image, and a Python with vLLM, as .venv-vllm has.")
     install(bool(options.peer))
     from benchmark import workloads
 

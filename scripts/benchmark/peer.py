@@ -1,7 +1,9 @@
 """The same workload on TRL's GRPOTrainer."""
 
+import functools
 import itertools
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +16,8 @@ from PIL import Image
 
 from benchmark.workloads import LEARNING_RATE, Workload
 from easyr1.host_memory import keep_freed_memory
+
+ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 
 
 class ExactLengths(transformers.LogitsProcessor):
@@ -50,13 +54,32 @@ def _load(workload: Workload, folder: str) -> tuple:
         transformers.AutoProcessor.from_pretrained(folder),
     )
     if workload.name == "image":
-        processor.image_processor.do_image_splitting = False
-        processor.image_processor.size = {"longest_edge": 512}
+        vars(processor.image_processor).update(ONE_TILE)
     if workload.frozen_tower:
         model.model.vision_model.requires_grad_(False)
         model.model.connector.requires_grad_(False)
     getattr(processor, "tokenizer", processor).padding_side = "left"
     return model, processor
+
+
+def _colocated_vllm(workload: Workload, device: str) -> dict:
+    """TRL has no keys for vLLM's dtype, tiles or eager mode. Left alone, it would make 17 tiles of each image."""
+    from trl.generation import vllm_generation
+
+    settings = {"mm_processor_kwargs": ONE_TILE}
+    if device == "cpu":
+        os.environ |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        torch.compiler.set_stance("force_eager")
+        from vllm.model_executor.layers import utils
+
+        # The CPU build would discard the weights that it packs, and TRL could then not load new ones.
+        utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(
+            layer, "cpu_linear", torch.nn.functional.linear
+        )
+        settings |= {"dtype": "float32", "enforce_eager": True, "skip_mm_profiling": True}
+    vllm_generation.LLM = functools.partial(vllm_generation.LLM, **settings)
+    exact_length = {"min_tokens": workload.lengths[1]}
+    return {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048, "generation_kwargs": exact_length}
 
 
 def run(workload: Workload, model_folder: str, folder: Path, steps: int, device: str, vllm: bool = False) -> list:
@@ -106,7 +129,8 @@ def run(workload: Workload, model_folder: str, folder: Path, steps: int, device:
 
     model.generate = generate_exact_lengths
     rows = [_row(json.loads(line)) for line in (folder / "rows.jsonl").read_text().splitlines()]
-    engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048} if vllm else {}
+    # SmolVLM2's config turns the cache off.
+    engine = _colocated_vllm(workload, device) if vllm else {"generation_kwargs": {"use_cache": True}}
     with tempfile.TemporaryDirectory() as output:
         arguments = trl.GRPOConfig(
             output,
@@ -125,7 +149,6 @@ def run(workload: Workload, model_folder: str, folder: Path, steps: int, device:
             logging_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            generation_kwargs=None if vllm else {"use_cache": True},  # SmolVLM2's config turns the cache off
             **engine,
         )
         dataset = datasets.Dataset.from_list(rows)
