@@ -98,8 +98,8 @@ def main() -> int:
     parser.add_argument("--offline", action="store_true", help="random weights of the same sizes, instead of downloads")
     parser.add_argument("--study", choices=["ablations", "scaling", "overlap"], help="measure this instead")
     options = parser.parse_args()
-    if options.peer_vllm and not (options.peer and options.workloads == ["image"] and importlib.util.find_spec("vllm")):
-        parser.error("--peer-vllm needs --peer trl --workloads image, and a Python with vLLM, as .venv-vllm has.")
+    if options.peer_vllm and not (options.peer and importlib.util.find_spec("vllm")):
+        parser.error("--peer-vllm needs --peer trl, and a Python with vLLM, as .venv-vllm has.")
     install(bool(options.peer))
     from benchmark import workloads
 

@@ -62,24 +62,35 @@ def _load(workload: Workload, folder: str) -> tuple:
     return model, processor
 
 
-def _colocated_vllm(workload: Workload, device: str) -> dict:
-    """TRL has no keys for vLLM's dtype, tiles or eager mode. Left alone, it would make 17 tiles of each image."""
-    from trl.generation import vllm_generation
+def _plain_cpu_product(layer: torch.nn.Module, remove_weight: bool) -> None:
+    """vLLM's CPU build would discard the weight once packed, and TRL could then not load a new one."""
+    layer.cpu_linear = torch.nn.functional.linear
 
-    settings = {"mm_processor_kwargs": ONE_TILE}
+
+def _colocated_vllm(workload: Workload, device: str, banned_ids: list[int]) -> dict:
+    """TRL has no keys for vLLM's dtype, tiles, eager mode or a length per row."""
+    import vllm
+    from trl.generation import vllm_generation
+    from vllm.model_executor.layers import utils
+
+    settings = {"mm_processor_kwargs": ONE_TILE} if workload.name == "image" else {}
     if device == "cpu":
         os.environ |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         torch.compiler.set_stance("force_eager")
-        from vllm.model_executor.layers import utils
-
-        # The CPU build would discard the weights that it packs, and TRL could then not load new ones.
-        utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(
-            layer, "cpu_linear", torch.nn.functional.linear
-        )
+        utils.dispatch_cpu_unquantized_gemm = _plain_cpu_product
         settings |= {"dtype": "float32", "enforce_eager": True, "skip_mm_profiling": True}
-    vllm_generation.LLM = functools.partial(vllm_generation.LLM, **settings)
-    exact_length = {"min_tokens": workload.lengths[1]}
-    return {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048, "generation_kwargs": exact_length}
+
+    class ExactLengthEngine(vllm.LLM):
+        def generate(self, prompts: list, sampling_params: vllm.SamplingParams, **options: object) -> list:
+            per_row = [sampling_params.clone() for _ in prompts]
+            for params, length in zip(per_row, workload.response_lengths(), strict=True):
+                params.min_tokens = params.max_tokens = length
+            return super().generate(prompts, per_row, **options)
+
+    vllm_generation.LLM = functools.partial(ExactLengthEngine, **settings)
+    bans = {"logit_bias": dict.fromkeys(banned_ids, -100.0)} if banned_ids else None
+    # Room for twice the visual tokens: TRL expands the placeholders, and vLLM does so again.
+    return {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 4096, "generation_kwargs": bans}
 
 
 def run(workload: Workload, model_folder: str, folder: Path, steps: int, device: str, vllm: bool = False) -> list:
@@ -130,7 +141,7 @@ def run(workload: Workload, model_folder: str, folder: Path, steps: int, device:
     model.generate = generate_exact_lengths
     rows = [_row(json.loads(line)) for line in (folder / "rows.jsonl").read_text().splitlines()]
     # SmolVLM2's config turns the cache off.
-    engine = _colocated_vllm(workload, device) if vllm else {"generation_kwargs": {"use_cache": True}}
+    engine = _colocated_vllm(workload, device, placeholders) if vllm else {"generation_kwargs": {"use_cache": True}}
     with tempfile.TemporaryDirectory() as output:
         arguments = trl.GRPOConfig(
             output,
