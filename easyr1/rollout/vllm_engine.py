@@ -23,6 +23,19 @@ _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
 _CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
+def set_up_process(on_gpu: bool, log_stats: bool = False) -> None:
+    """What vLLM reads from the process rather than from its arguments."""
+    verbose = {"VLLM_LOGGING_LEVEL": "INFO"} if log_stats else {}
+    for name, value in (_ENVIRONMENT | verbose | ({} if on_gpu else _CPU_ENVIRONMENT)).items():
+        os.environ.setdefault(name, value)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    warnings.filterwarnings("ignore", category=FutureWarning, module="vllm")
+    warnings.filterwarnings("ignore", message="The given NumPy array is not writable")
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    if not on_gpu:  # even in eager mode its sampler would compile, for half a minute
+        torch.compiler.set_stance("force_eager")
+
+
 def engine_arguments(config: Config, prompt_format: PromptFormat) -> dict[str, Any]:
     rollout, model, on_gpu = config.worker.rollout, config.worker.actor.model, config.trainer.device == "cuda"
     longest = rollout.max_model_len or config.data.max_prompt_length + longest_response(config)
@@ -64,15 +77,7 @@ class VllmEngine:
 
     def __init__(self, config: Config, prompt_format: PromptFormat, stop_ids: list[int]) -> None:
         self.on_gpu = config.trainer.device == "cuda"
-        quiet = {} if config.worker.rollout.disable_log_stats else {"VLLM_LOGGING_LEVEL": "INFO"}
-        for name, value in (_ENVIRONMENT | quiet | ({} if self.on_gpu else _CPU_ENVIRONMENT)).items():
-            os.environ.setdefault(name, value)
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        warnings.filterwarnings("ignore", category=FutureWarning, module="vllm")
-        warnings.filterwarnings("ignore", message="The given NumPy array is not writable")
-        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-        if not self.on_gpu:  # even in eager mode its sampler would compile, for half a minute
-            torch.compiler.set_stance("force_eager")
+        set_up_process(self.on_gpu, log_stats=not config.worker.rollout.disable_log_stats)
         import vllm
 
         self.llm = vllm.LLM(**engine_arguments(config, prompt_format))

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -16,6 +15,7 @@ from PIL import Image
 
 from benchmark.workloads import LEARNING_RATE, Workload
 from easyr1.host_memory import keep_freed_memory
+from easyr1.rollout.vllm_engine import set_up_process
 
 ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 
@@ -73,10 +73,9 @@ def _colocated_vllm(workload: Workload, device: str, banned_ids: list[int]) -> d
     from trl.generation import vllm_generation
     from vllm.model_executor.layers import utils
 
+    set_up_process(on_gpu=device == "cuda")
     settings = {"mm_processor_kwargs": ONE_TILE} if workload.name == "image" else {}
     if device == "cpu":
-        os.environ |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        torch.compiler.set_stance("force_eager")
         utils.dispatch_cpu_unquantized_gemm = _plain_cpu_product
         settings |= {"dtype": "float32", "enforce_eager": True, "skip_mm_profiling": True}
 
