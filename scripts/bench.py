@@ -96,7 +96,7 @@ def main() -> int:
     )
     parser.add_argument("--steps", type=int, default=3, help="timed steps per trainer")
     parser.add_argument("--offline", action="store_true", help="random weights of the same sizes, instead of downloads")
-    parser.add_argument("--study", choices=["ablations", "scaling", "overlap"], help="measure this instead")
+    parser.add_argument("--study", choices=["ablations", "scaling", "overlap", "cost"], help="measure this instead")
     options = parser.parse_args()
     if options.peer_vllm and not (options.peer and importlib.util.find_spec("vllm")):
         parser.error("--peer-vllm needs --peer trl, and a Python with vLLM, as .venv-vllm has.")
@@ -126,6 +126,10 @@ def main() -> int:
 
             if options.study == "ablations":
                 results = studies.ablations(chosen, Path(scratch), options.steps + 1, device, options.offline)
+            elif options.study == "cost":
+                from benchmark.cost.study import study
+
+                results = study(Path(scratch))
             elif options.study == "overlap":
                 results = overlap.study(Path(scratch), device)
             else:

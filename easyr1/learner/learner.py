@@ -69,7 +69,7 @@ class Learner:
         self.head: Head = ChunkedHead(
             Distribution(rollout.temperature or 1.0, banned, rollout.top_k, rollout.top_p),
             entropy_gradient=bool(algorithm.entropy_coef),
-            compile=actor.use_torch_compile and ranks.device.type == "cuda",
+            compile=actor.use_torch_compile and ranks.device.type != "cpu",
         )
         self.needs_full_kl = config.uses_kl and algorithm.kl_penalty == "full"
         self.reference: Policy | None = None  # with LoRA, the actor serves
@@ -173,7 +173,7 @@ class Learner:
     def _place(self, policy: Policy, device: torch.device) -> None:
         settings = self.config.worker.actor if policy is self.actor else self.config.worker.ref
         moves = settings.offload.offload_params and not settings.fsdp.enable_cpu_offload
-        if moves and self.ranks.device.type == "cuda" and next(policy.parameters()).device.type != device.type:
+        if moves and self.ranks.device.type != "cpu" and next(policy.parameters()).device.type != device.type:
             policy.to(device)
 
 

@@ -1,0 +1,1 @@
+"""What a step asks of a GPU, counted on meta tensors. docs/performance.md has the method."""
