@@ -29,6 +29,12 @@ def warn_once(message: str, topic: str | None = None) -> None:
         log.warning(message)
 
 
+def warn_fallback(fast_path: str, cause: object) -> None:
+    """Say once that an optional speed-up does not work here. `cause` is an exception or a few words."""
+    lines = [line for line in str(cause).splitlines() if line.strip()] or [type(cause).__name__]
+    warn_once(f"The run goes on without {fast_path}, which is slower but correct: {lines[0][:300]}", topic=fast_path)
+
+
 def forget_warnings() -> None:
     """Begin a new run in the same process."""
     _said.clear()

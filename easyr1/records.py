@@ -180,7 +180,7 @@ class Trunk:
         """After the trunk's prompt."""
         return len(self.prompt_of(chain[-1]).ids) - len(self.prompt.ids) + len(chain[-1].ids)
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return len(self.prompt.ids) + sum(map(self.tokens_of, self.chains))
 

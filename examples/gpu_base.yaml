@@ -21,8 +21,6 @@ algorithm:
 worker:
   actor:
     global_batch_size: 128
-    micro_batch_size_per_device_for_update: 4
-    micro_batch_size_per_device_for_experience: 8
     model:
       model_path: Qwen/Qwen2.5-7B-Instruct
     optim:

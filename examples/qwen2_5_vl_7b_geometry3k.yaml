@@ -17,7 +17,6 @@ algorithm:
 worker:
   actor:
     global_batch_size: 128
-    max_tokens_per_pack: 16384
     model:
       model_path: Qwen/Qwen2.5-VL-7B-Instruct
   rollout:

@@ -18,7 +18,6 @@ worker:
   actor:
     global_batch_size: 64
     clip_ratio_high: 0.28
-    max_tokens_per_pack: 20480
     model:
       model_path: Qwen/Qwen3-4B
   rollout:

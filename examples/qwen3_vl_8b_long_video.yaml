@@ -22,7 +22,6 @@ worker:
   actor:
     global_batch_size: 32
     ulysses_size: 4
-    max_tokens_per_pack: 18432 # four ranks hold a prompt and all 8 of its responses
     model:
       model_path: Qwen/Qwen3-VL-8B-Instruct
       freeze_vision_tower: true

@@ -2,6 +2,7 @@
 
 python scripts/bench.py --peer trl --json results.json
 python scripts/bench.py --study ablations
+python scripts/bench.py --study cost
 python scripts/bench.py run RECIPE [key=value ...]
 """
 
@@ -96,7 +97,9 @@ def main() -> int:
     )
     parser.add_argument("--steps", type=int, default=3, help="timed steps per trainer")
     parser.add_argument("--offline", action="store_true", help="random weights of the same sizes, instead of downloads")
-    parser.add_argument("--study", choices=["ablations", "scaling", "overlap", "cost"], help="measure this instead")
+    parser.add_argument(
+        "--study", choices=["ablations", "scaling", "overlap", "cost", "rank"], help="measure this instead"
+    )
     options = parser.parse_args()
     if options.peer_vllm and not (options.peer and importlib.util.find_spec("vllm")):
         parser.error("--peer-vllm needs --peer trl, and a Python with vLLM, as .venv-vllm has.")
@@ -113,6 +116,8 @@ def main() -> int:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     options.offline |= os.environ.get("HF_HUB_OFFLINE", "0") != "0"
     device = "cuda" if count_gpus() else "cpu"
+    if options.study == "rank" and device == "cpu":
+        parser.error("--study rank needs a GPU. --study cost counts the same steps without one.")
     sized = workloads.GPU if device == "cuda" else workloads.CPU
     chosen, results = {name: sized[name] for name in options.workloads}, {}
 
@@ -130,6 +135,10 @@ def main() -> int:
                 from benchmark.cost.study import study
 
                 results = study(Path(scratch))
+            elif options.study == "rank":
+                from benchmark.one_rank import study
+
+                results = study(Path(scratch), options.steps)
             elif options.study == "overlap":
                 results = overlap.study(Path(scratch), device)
             else:

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 
 from easyr1.cli.train import add_settings
 from easyr1.config.load import load_config
+from easyr1.memory.cards import CARDS, DEFAULT_CARD, local_card, named_card
 from easyr1.messages import UserError
-from easyr1.preflight.cards import CARDS, DEFAULT_CARD, local_card, named_card
 from easyr1.preflight.text import printable
 from easyr1.rewards.pool import RewardPool
 

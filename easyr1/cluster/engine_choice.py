@@ -6,10 +6,13 @@ import psutil
 import torch
 
 from easyr1.config.schema import Config
+from easyr1.learner.fast_paths import FastPaths
 from easyr1.learner.learner import Learner
 from easyr1.learner.loading import attach_adapter
+from easyr1.learner.offload import can_offload
 from easyr1.learner.sharding import needs_fsdp
 from easyr1.models.host_cache import HostCache
+from easyr1.models.kernels import SDPA, built_in_kernel
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import takes_packed_path
 from easyr1.models.source import DTYPES, end_of_sequence_ids, load_pretrained
@@ -29,28 +32,30 @@ def standalone_engine(config: Config, prompt_format: PromptFormat, device: torch
     if config.worker.rollout.name == "vllm":
         return VllmEngine(config, prompt_format, end_of_sequence_ids(model, prompt_format.tokenizer))
     cache = HostCache(model.vision_cache_gb * 2**30) if model.freeze_vision_tower else None
-    return _with_own_model(config, prompt_format, device, cache)
+    kernel = built_in_kernel(device, DTYPES[config.worker.rollout.dtype or "fp32"])
+    return _with_own_model(config, prompt_format, device, cache, FastPaths(kernel, fast_tower=kernel != SDPA))
 
 
 def transformers_engine(config: Config, learner: Learner) -> Engine:
     """It runs the actor's own model where that is whole, in the right dtype, and stays on the device."""
     actor, policy, device = config.worker.actor, learner.actor, learner.ranks.device
     same_dtype = config.worker.rollout.dtype == actor.fsdp.mp_param_dtype
-    leaves_device = device.type == "cuda" and actor.offload.offload_params
+    leaves_device = can_offload(device) and actor.offload.offload_params
     if needs_fsdp(config, actor.fsdp) or not same_dtype or leaves_device:
-        return _with_own_model(
-            config, policy.format, device, policy.tower.cache if policy.tower and same_dtype else None
-        )
+        cache = policy.tower.cache if policy.tower and same_dtype else None
+        return _with_own_model(config, policy.format, device, cache, learner.fast_paths)
     return _embedded(config, policy.format, policy.model, policy.tower, owns_weights=False)
 
 
 def _with_own_model(
-    config: Config, prompt_format: PromptFormat, device: torch.device, cache: HostCache | None
+    config: Config, prompt_format: PromptFormat, device: torch.device, cache: HostCache | None, fast_paths: FastPaths
 ) -> Engine:
     dtype = DTYPES[config.worker.rollout.dtype or "fp32"]
     model = load_pretrained(config.worker.actor.model, dtype).to(device).requires_grad_(False)
     packed = takes_packed_path(config, model.config)
-    tower = attach_adapter(model, prompt_format, cache, device, dtype) if packed else None
+    tower = attach_adapter(model, prompt_format, cache, device) if packed else None
+    if tower:
+        fast_paths.apply_to_adapter(tower.adapter, dtype)
     return _embedded(config, prompt_format, model, tower, owns_weights=True)
 
 

@@ -1,5 +1,6 @@
 """Calling the workers' methods, wherever the workers are."""
 
+import gc
 import math
 import operator
 from abc import ABC, abstractmethod
@@ -7,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from easyr1.cluster.machine import LOOPBACK, claim_device, join_ranks, open_meeting
@@ -75,7 +77,16 @@ class InProcess(Executor):
         if (sharded or worker.rollout.name == "vllm") and not dist.is_initialized():
             meeting, self._store = open_meeting(LOOPBACK)
             join_ranks(config, 0, 1, meeting)
-        self.worker = Worker(spec, device, LocalPixels)
+        self.spec, self.device = spec, device
+        self.worker: Worker | None = Worker(spec, device, LocalPixels)
+
+    def restart(self) -> None:
+        """Load the models afresh. A pass that ran out of memory leaves FSDP in the middle of its work."""
+        assert self.worker is not None
+        engine, self.worker = self.worker.retire(), None
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.worker = Worker(self.spec, self.device, LocalPixels, engine)
 
     def start(self, rank: int, method: str, *arguments: Any) -> Any:
         return operator.attrgetter(method)(self.worker)(*arguments)
@@ -93,6 +104,7 @@ class InProcess(Executor):
         return LocalPixels(pixels)
 
     def close(self) -> None:
-        self.worker.close()
+        if self.worker:
+            self.worker.close()
         if self._store is not None and dist.is_initialized():
             dist.destroy_process_group()

@@ -57,6 +57,10 @@ class Generating:
     def abort(self) -> None:
         self.engine.abort()
 
+    def stop(self) -> None:
+        self.decoders.shutdown(wait=False, cancel_futures=True)
+        self.abort()
+
     def close(self) -> None:
         self.decoders.shutdown(wait=False, cancel_futures=True)
         self.engine.close()

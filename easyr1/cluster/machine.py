@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 from easyr1.config.schema import Config
+from easyr1.data.cache import cache_folder
 from easyr1.host_memory import keep_freed_memory
 from easyr1.messages import UserError, warn_once
+from easyr1.models.compiling import keep_kernels_in
 
 LOOPBACK = "127.0.0.1"
 _LEAST_SHARED_MEMORY = 2**30
@@ -50,6 +52,7 @@ def join_ranks(config: Config, rank: int, size: int, meeting: Meeting) -> None:
 
 
 def claim_device(config: Config) -> torch.device:
+    keep_kernels_in(cache_folder())
     if config.trainer.device == "cpu":
         keep_freed_memory()
         return torch.device("cpu")

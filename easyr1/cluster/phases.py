@@ -13,9 +13,21 @@ _MEMORY_MENDS = {
     "scoring": "worker.actor.micro_batch_size_per_device_for_experience or max_tokens_per_pack lower",
     "the update": (
         "worker.actor.micro_batch_size_per_device_for_update or max_tokens_per_pack lower, worker.actor.ulysses_size "
-        "higher, worker.actor.model.enable_gradient_checkpointing=true, or worker.actor.offload.offload_optimizer=true"
+        "higher, worker.actor.model.enable_gradient_checkpointing=true with checkpointed_layers=auto, or "
+        "worker.actor.offload.offload_optimizer=true"
     ),
 }
+
+
+class OutOfMemory(UserError):
+    """In one of the learner's passes. A smaller memory plan may avoid it."""
+
+
+class EngineOutOfMemory(OutOfMemory):
+    """While the engine had the device."""
+
+
+_ERRORS = {"loading the models": UserError, "the weight sync": EngineOutOfMemory, "generation": EngineOutOfMemory}
 
 
 @contextmanager
@@ -26,4 +38,6 @@ def phase(name: str) -> Iterator[None]:
         if not any(words in str(error).lower() for words in ("out of memory", "can't allocate memory")):
             raise
         detail = ". ".join(str(error).split(". ")[:3])
-        raise UserError(f"Out of memory in {name}. Try {_MEMORY_MENDS[name]}.\n({detail})") from None
+        raise _ERRORS.get(name, OutOfMemory)(
+            f"Out of memory in {name}. Try {_MEMORY_MENDS[name]}.\n({detail})"
+        ) from None

@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from easyr1.cluster.executor import Executor, WorkerLost
 from easyr1.cluster.machine import Meeting, claim_device, join_ranks, open_meeting
+from easyr1.cluster.phases import OutOfMemory
 from easyr1.cluster.ray_pixels import PixelOwner, RayPixels
 from easyr1.cluster.worker import EngineWorker, LearnerWorker, Worker, WorkerSpec
 from easyr1.messages import RowFault, UserError, listing, log, warn_once
@@ -69,7 +70,7 @@ class _Host:
         try:
             reply = Reply(operator.attrgetter(method)(self)(*arguments), [])
         except (UserError, RowFault) as error:
-            reply = Reply(None, [], error if isinstance(error, RowFault) else UserError(str(error)))
+            reply = Reply(None, [], error if isinstance(error, RowFault | OutOfMemory) else UserError(str(error)))
         except Exception as error:
             signs = _LOST_PEER + ("cuda error",) * isinstance(getattr(self, "worker", None), EngineWorker)
             lost = isinstance(error, ray.exceptions.RayError) or any(each in str(error).lower() for each in signs)

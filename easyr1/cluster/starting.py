@@ -1,19 +1,46 @@
 """Starting the workers that a config asks for, and ending them."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
+from typing import Self
 
 from easyr1.cluster.executor import InProcess
 from easyr1.cluster.ray_cluster import connected, reserved
 from easyr1.cluster.separate import SeparateWorkers
 from easyr1.cluster.worker import WorkerSpec
 from easyr1.cluster.workers import Workers
-from easyr1.config.schema import Config
 
 
-def cluster_for(config: Config) -> AbstractContextManager[None]:
-    """It outlives any one set of workers, so that they can be restarted."""
-    return connected(config) if config.world_size > 1 else nullcontext()
+class Cluster:
+    """The machines of a run. They outlive any one set of workers, so that those can be restarted."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.spec = spec
+        self._connection, self._running = ExitStack(), ExitStack()
+        self._workers: Workers | None = None
+
+    def __enter__(self) -> Self:
+        if self.spec.config.world_size > 1:
+            self._connection.enter_context(connected(self.spec.config))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._connection:
+            self.end_workers()
+
+    def fresh_workers(self) -> Workers:
+        """With the models as they are before step 1. Any earlier workers end."""
+        if self._workers and isinstance(executor := self._workers.executor, InProcess):
+            executor.restart()
+            self._workers = Workers(self.spec.config, executor)
+        else:
+            self.end_workers()
+            self._workers = self._running.enter_context(started_workers(self.spec))
+        return self._workers
+
+    def end_workers(self) -> None:
+        self._workers = None
+        self._running.close()
 
 
 @contextmanager

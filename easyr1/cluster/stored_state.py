@@ -4,7 +4,6 @@ from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -56,7 +55,7 @@ class _StoredModel:
         return saved + self.with_optimizer * self.learner.optimizer.state_bytes()
 
     def start_save(self, folder: Path) -> Future[None]:
-        if self.with_optimizer and not self.learner.optimizer.state:  # no update yet, as in the critic's warm-up
+        if self.with_optimizer:  # there may have been no update yet, as in the critic's warm-up
             self._allocate_optimizer()
         state = self._model() | (self._optimizer() if self.with_optimizer else {})
         return tensors.start_save(state, folder, self.group)
@@ -77,13 +76,14 @@ class _StoredModel:
         return has_optimizer
 
     def _allocate_optimizer(self) -> None:
-        self.learner.optimizer.allocate()
-        if self.learner.config.worker.actor.offload.offload_optimizer:
-            self.learner.optimizer.move(torch.device("cpu"))
+        if not self.learner.optimizer.state:
+            self.learner.load_optimizer()
+            self.learner.offload_optimizer()
 
     def _model(self) -> dict[str, Tensor]:
-        return {f"model.{name}": each.detach() for name, each in self.learner.weights.to_save().items()}
+        reachable = self.learner.weights_offloader.reachable
+        return {f"model.{name}": reachable(each) for name, each in self.learner.weights.to_save().items()}
 
     def _optimizer(self) -> dict[str, Tensor]:
-        states = self.learner.optimizer.state.items()
-        return {f"optimizer.{name}.{key}": each for name, state in states for key, each in state.items()}
+        reachable, states = self.learner.optimizer_offloader.reachable, self.learner.optimizer.state.items()
+        return {f"optimizer.{name}.{key}": reachable(each) for name, state in states for key, each in state.items()}

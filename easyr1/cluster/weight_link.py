@@ -65,7 +65,7 @@ class Sender:
         """Returns what went wrong with the link. The learners stay in step all the same."""
         fault = None
         with phase("the weight sync"):
-            for _, tensor in self.learner.weights.stream(self.dtype):
+            for _, tensor in self.learner.stream_weights(self.dtype):
                 if self.is_first and not fault:
                     try:
                         self.link.broadcast(tensor.contiguous(), meeting, 0)
@@ -74,7 +74,7 @@ class Sender:
         return fault
 
     def write(self) -> str | None:
-        folder, weights = weights_folder(self.config), iter(self.learner.weights.stream(self.dtype))
+        folder, weights = weights_folder(self.config), iter(self.learner.stream_weights(self.dtype))
         fault = None
         with phase("the weight sync"):
             try:

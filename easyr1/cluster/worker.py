@@ -17,15 +17,20 @@ from easyr1.cluster.stored_state import StoredState
 from easyr1.cluster.weight_link import Receiver, Sender
 from easyr1.config.schema import Config
 from easyr1.learner.critic import Critic
+from easyr1.learner.fast_paths import FastPaths
 from easyr1.learner.flops import peak_flops
 from easyr1.learner.learner import BranchScores, Learner, Role, Trained, UpdateResult
 from easyr1.learner.objective import Totals
 from easyr1.learner.ranks import Ranks
+from easyr1.learner.sharding import card_memory
+from easyr1.memory.activations import Longest
+from easyr1.memory.trial import spare_share, try_worst_packs
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import load_format
 from easyr1.models.source import DTYPES
 from easyr1.plugins import Plugin
 from easyr1.records import Trunk
+from easyr1.rollout.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -66,10 +71,32 @@ class LearnerWorker:
         with phase("scoring"):
             return self.learners.get(role, self.learner).evaluate(trunks, role)
 
-    def update(self, trunks: list[Trunk], role: Trained, totals: Totals, lr: float, profile: bool) -> UpdateResult:
+    def update(
+        self, trunks: list[Trunk], role: Trained, totals: Totals, lr: float, profile: bool, ends_step: bool
+    ) -> UpdateResult:
         self._claim_device()
         with phase("the update"), self._profiler() if profile else nullcontext():
-            return self.learners[role].update(trunks, totals, lr)
+            return self.learners[role].update(trunks, totals, lr, ends_step)
+
+    def fast_paths(self) -> FastPaths:
+        return self.learner.fast_paths
+
+    def card_memory(self) -> int | None:
+        return card_memory(self.device)
+
+    def adopt_plan(self, config: Config) -> None:
+        with phase("the update"):
+            for learner in self.learners.values():
+                learner.adopt_plan(config)
+
+    def try_worst_packs(self, longest: Longest) -> float:
+        """Returns the share of the device's memory that they left spare."""
+        self._claim_device()
+        spare_share(self.device)  # loading had a peak of its own
+        with phase("the update"):
+            for learner in self.learners.values():
+                try_worst_packs(learner, longest)
+        return spare_share(self.device)
 
     def _claim_device(self) -> None:
         """It has the device to itself."""
@@ -98,11 +125,12 @@ class LearnerWorker:
 class Worker(LearnerWorker):
     """A rank whose learner and engine take turns on one device."""
 
-    def __init__(self, spec: WorkerSpec, device: torch.device, store: Store) -> None:
-        config, prompt_format, engine = spec.config, spec.settle_in(), None
+    def __init__(self, spec: WorkerSpec, device: torch.device, store: Store, engine: Engine | None = None) -> None:
+        """`engine` is one that an earlier worker in this process left."""
+        config, prompt_format = spec.config, spec.settle_in()
         if config.worker.rollout.name == "vllm":  # first, while its share of the card is free
             with phase("loading the models"):
-                engine = standalone_engine(config, prompt_format, device)
+                engine = engine or standalone_engine(config, prompt_format, device)
                 engine.sleep()
         super().__init__(spec, device, prompt_format)
         with phase("loading the models"):
@@ -112,11 +140,16 @@ class Worker(LearnerWorker):
     def sync(self, version: int) -> None:
         """Give the engine the actor's weights. All ranks call it together."""
         with phase("the weight sync"):
-            weights = self.learner.weights.stream(DTYPES[self.config.worker.rollout.dtype or "fp32"])
+            weights = self.learner.stream_weights(DTYPES[self.config.worker.rollout.dtype or "fp32"])
             self.engine.wake(weights, version, after_sync=self.learner.offload)
 
     def _claim_device(self) -> None:
         self.engine.sleep()
+
+    def retire(self) -> Engine | None:
+        """Close, but hand on vLLM, which can start only once in a process."""
+        self.generating.stop()
+        return self.engine if self.config.worker.rollout.name == "vllm" else None
 
     def close(self) -> None:
         self.generating.close()

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from easyr1.cluster.dealing import deal, in_order
 from easyr1.cluster.engines import Engines
 from easyr1.cluster.executor import Executor
 from easyr1.config.schema import Config
+from easyr1.learner.fast_paths import FastPaths
 from easyr1.learner.learner import BranchScores, Role, Trained, UpdateResult
 from easyr1.learner.objective import Totals
+from easyr1.memory.activations import Longest
 from easyr1.records import Trunk
 
 
@@ -34,9 +37,10 @@ class Workers:
         return in_order(*self._on_learners("evaluate", trunks, role))
 
     def update(
-        self, trunks: list[Trunk], totals: Totals, role: Trained, lr: float, profile: bool = False
+        self, trunks: list[Trunk], totals: Totals, role: Trained, lr: float, profile: bool, ends_step: bool
     ) -> UpdateResult:
-        hands, results = self._on_learners("update", trunks, role, totals, lr, profile)
+        """One optimizer step. With `ends_step` it is this model's last before the next generation."""
+        hands, results = self._on_learners("update", trunks, role, totals, lr, profile, ends_step)
         self.updates += (applied := math.isfinite(results[0].grad_norm))
         self.version += applied and role == "actor"
         metrics: dict[str, float] = defaultdict(float)
@@ -45,7 +49,15 @@ class Workers:
                 metrics[name] += value
         scores = in_order(hands, [result.scores for result in results])
         tokens, flops = sum(each.packed_tokens for each in results), sum(each.flops for each in results)
-        return UpdateResult(dict(metrics), results[0].grad_norm, scores, tokens, flops)
+        compiled = min(each.compiled_layers for each in results)  # a rank may have fallen back alone
+        return replace(
+            results[0],
+            metrics=dict(metrics),
+            scores=scores,
+            packed_tokens=tokens,
+            flops=flops,
+            compiled_layers=compiled,
+        )
 
     def _on_learners(
         self, method: str, trunks: list[Trunk], role: Role, *arguments: Any
@@ -56,6 +68,22 @@ class Workers:
         self._engines_are_current = False  # they sleep, and forget their weights
         answers = self.executor.each(method, lambda rank: [[trunks[i] for i in hands[rank // width]], role, *arguments])
         return hands, answers[::width]
+
+    def fast_paths(self) -> FastPaths:
+        """The actor's. All ranks have the same."""
+        return self.executor.first("fast_paths")
+
+    def card_memory(self) -> int | None:
+        """Bytes of the smallest GPU. None on CPUs."""
+        return min(filter(None, self.executor.all("card_memory")), default=None)
+
+    def adopt_plan(self, config: Config) -> None:
+        self.executor.all("adopt_plan", config)
+
+    def try_worst_packs(self, longest: Longest) -> float:
+        """Returns the least share of its memory that any rank had to spare."""
+        self._engines_are_current = False
+        return min(self.executor.all("try_worst_packs", longest))
 
     def usage(self) -> dict[str, float]:
         """The largest of any rank."""

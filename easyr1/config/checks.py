@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from easyr1.config.fields import changed_keys
 from easyr1.config.schema import ESTIMATORS, LOSSES, Config, TrainedModelConfig
 
+_NO_CHECKPOINTS = "enable_gradient_checkpointing is false"
 _NEED_A_GROUP = ("grpo", "dr_grpo", "grpo_passk", "rloo", "ema_grpo", "multi_step_grpo")
 
 
@@ -169,6 +170,17 @@ def unused_keys(config: Config) -> list[str]:
         (r"worker\.actor\.model\.lora\..*", not actor.model.lora.rank, "lora.rank is 0"),
         (r"worker\.actor\.optim\.min_lr_ratio", actor.optim.lr_scheduler_type == "constant", "the rate is constant"),
         (r"worker\.actor\.max_tokens_per_pack", not actor.dynamic_batching, "dynamic_batching is off"),
+        (r"worker\.actor\.compile_layers", config.compiles_layers and not actor.padding_free, "padding_free is off"),
+        *(
+            (
+                rf"worker\.{role}\.model\.checkpointed_layers",
+                not each.model.enable_gradient_checkpointing,
+                _NO_CHECKPOINTS,
+            )
+            for role, each in trained_models(config).items()
+        ),
+        (r"worker\.offload_interval", not config.asks_for_offloading, "no `offload` key is true"),
+        (r".*\.offload\..*", config.offload_interval == "never", "worker.offload_interval is never"),
         (r".*\.fsdp\.use_orig_params", True, "FSDP2 always uses the original parameters"),
         (r".*\.fsdp\.mp_buffer_dtype", True, "rounding buffers would shift the rotary positions"),
         (r"trainer\.val_(freq|generations_to_log)", not any(config.data.val_files), "data.val_files is empty"),

@@ -1,7 +1,9 @@
 """Filling the dataclasses from plain values, and collecting every mistake on the way."""
 
+import copy
 import dataclasses
 import difflib
+import functools
 import math
 import types
 import typing
@@ -10,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from easyr1.config.schema import ESTIMATORS, LOSSES, Config
+
+Overrides = dict[str, Any]  # values by dotted key
 
 _SPELLINGS = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -32,6 +36,15 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fi
 def changed_keys(config: Config) -> list[str]:
     defaults = {name: value for name, _, value in leaves(Config())}
     return [name for name, _, value in leaves(config) if value != defaults[name]]
+
+
+def overridden(config: Config, overrides: Overrides) -> Config:
+    """A copy with these values, which are not checked."""
+    config = copy.deepcopy(config)
+    for key, value in overrides.items():
+        *sections, name = key.split(".")
+        setattr(functools.reduce(getattr, sections, config), name, value)
+    return config
 
 
 def fill(section: Any, values: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
@@ -72,7 +85,7 @@ def _checked(field: dataclasses.Field[Any], given: Any, default: Any) -> Any:
     value = _convert(field.type, given)
     if value is _FAULTY:
         raise ValueError(f"expected {describe(field.type)}, but got {given!r}.")
-    bounds = field.metadata if value is not None else {}
+    bounds = field.metadata if isinstance(value, int | float) else {}
     if "least" in bounds and value < bounds["least"]:
         raise ValueError(f"must be at least {bounds['least']}, but is {value}.")
     if "above" in bounds and value <= bounds["above"]:
@@ -131,7 +144,7 @@ def describe(kind: Any) -> str:
     if origin in (typing.Union, types.UnionType):
         return " or ".join(describe(option) for option in arguments if option is not type(None))
     if origin is Literal:
-        return f"one of {', '.join(arguments)}"
+        return f"one of {', '.join(arguments)}" if len(arguments) > 1 else arguments[0]
     if origin is list:
         return f"a list (each {describe(arguments[0])})"
     return _NOUNS[origin or kind]

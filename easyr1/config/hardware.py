@@ -9,6 +9,7 @@ from easyr1.config.schema import Config, Dtype
 
 _GPU_KEYS = (
     r"worker\.(actor|critic|ref)\.(offload\..*|fsdp\.enable_cpu_offload)|worker\.rollout\.gpu_memory_utilization"
+    r"|worker\.offload_interval"
 )
 _RANK_KEYS = r"trainer\.(nnodes|n_gpus_per_node)|synchronizer\..*|"
 _RANK_KEYS += r"worker\.(hybrid_engine|.*\.ulysses_size|rollout\.(tensor_parallel_size|engine_num))"
@@ -49,6 +50,9 @@ def fit_to_machine(config: Config, notes: list[str], check: bool) -> list[str]:
             config.worker.hybrid_engine = True
     if trainer.device == "cpu":
         found.append(no_effect(config, _GPU_KEYS, "this run uses no GPU"))
+        for role, trained in trained_models(config).items():
+            if trained.max_tokens_per_pack == "auto":
+                found.append(no_effect(config, rf"worker\.{role}\.max_tokens_per_pack", "there is no GPU to fit it to"))
     if not trainer.n_gpus_per_node:
         trainer.n_gpus_per_node = max(1, gpus) if trainer.device == "cuda" else 1
         mistakes += rank_contradictions(config)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from easyr1.config.checks import trained_models
 from easyr1.config.schema import Config
 
 
@@ -26,6 +27,15 @@ def imply_keys(config: Config, given: Mapping[str, Any]) -> None:
         for name, value in (("save_freq", 1), ("export_every_save", True)):
             if not _is_given(given, "trainer", name):
                 setattr(config.trainer, name, value)
+
+
+def imply_automatic_packs(config: Config, given: Mapping[str, Any]) -> None:
+    """On a GPU, the run chooses the size of a pack unless the user has given one in either way."""
+    sizes = ("micro_batch_size_per_device_for_update", "micro_batch_size_per_device_for_experience")
+    for role, trained in trained_models(config).items():
+        sized = trained.max_tokens_per_pack or any(_is_given(given, "worker", role, name) for name in sizes)
+        if config.trainer.device == "cuda" and trained.dynamic_batching and not sized:
+            trained.max_tokens_per_pack = "auto"
 
 
 def _is_given(values: Any, *path: str) -> bool:

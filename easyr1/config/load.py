@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from easyr1.config.checks import contradictions, missing_values, unused_keys
 from easyr1.config.fields import fill, leaves
 from easyr1.config.hardware import fit_to_machine
-from easyr1.config.implied import imply_keys
+from easyr1.config.implied import imply_automatic_packs, imply_keys
 from easyr1.config.paths import locate_files
 from easyr1.config.schema import Config
 from easyr1.messages import UserError, listing, warn_once
@@ -50,6 +50,7 @@ def build_config(
     later = [*missing_values(config), *locate_files(config, folder), *contradictions(config)]
     notes = unused_keys(config)
     later += fit_to_machine(config, notes, check_hardware)
+    imply_automatic_packs(config, values)
     mistakes = [f"{key}: {message}" for key, message in faults.items()]
     mistakes += [message for message in dict.fromkeys(later) if not any(_names(message, key) for key in faults)]
     if mistakes:

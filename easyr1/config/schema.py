@@ -1,11 +1,14 @@
 """Every key. The configuration reference in the docs is generated from this file."""
 
 import copy
+import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 LoggerName = Literal["console", "file", "wandb", "tensorboard", "mlflow", "swanlab"]
+Auto = Literal["auto"]
+Offloaded = Literal["params", "optimizer"]
 
 ESTIMATORS = (
     "grpo",
@@ -143,11 +146,21 @@ class ModelConfig:
     model_path: str = key("", "Folder or Hub id of the model. Required. The critic's defaults to the actor's.")
     tokenizer_path: str | None = key(None, "Tokenizer and processor, if not the model's own.")
     override_config: dict[str, Any] = key({}, "Fields of the model's `config.json` to replace.")
-    enable_gradient_checkpointing: bool = key(True, "Recompute activations in the backward pass.")
+    enable_gradient_checkpointing: bool = key(True, "Save memory by recomputing activations. If false, no layer does.")
+    checkpointed_layers: int | Auto = key(
+        "auto", "Decoder layers that recompute. `auto`: as few as the GPU's memory allows, and on a CPU all.", least=0
+    )
     trust_remote_code: bool = key(False, "Run Python code that comes with the model.")
     freeze_vision_tower: bool = key(False, "Do not train the vision tower and its connector.")
     vision_cache_gb: float = key(4.0, "Host memory per worker for a frozen tower's features.", least=0)
     lora: LoraConfig = field(default_factory=LoraConfig)
+
+    @property
+    def layers_to_checkpoint(self) -> int:
+        """It may be more than the model has. `auto` means all of them, until a memory plan replaces it."""
+        if not self.enable_gradient_checkpointing:
+            return 0
+        return sys.maxsize if self.checkpointed_layers == "auto" else self.checkpointed_layers
 
 
 @dataclass
@@ -188,7 +201,12 @@ class TrainedModelConfig:
     global_batch_size: int = key(256, "Prompts per optimizer step. The critic's defaults to the actor's.", least=1)
     micro_batch_size_per_device_for_update: int = key(4, "Full-length sequences that fit a training pass.", least=1)
     micro_batch_size_per_device_for_experience: int = key(16, "The same, for passes without gradients.", least=1)
-    max_tokens_per_pack: int | None = key(None, "Tokens per device in a pass. It beats both sizes above.", least=1)
+    max_tokens_per_pack: int | Auto | None = key(
+        None,
+        "Tokens per device in a pass. It overrides both micro-batch sizes. `auto` fits it to the GPU, and is the "
+        "default there unless one of those is set.",
+        least=1,
+    )
     dynamic_batching: bool = key(True, "Fill passes by token count. If false, by number of responses.")
     padding_free: bool = key(True, "The packed, shared-prompt forward. If false, transformers' own on padded rows.")
     ulysses_size: int = key(1, "Ranks that split each sequence.", least=1)
@@ -212,6 +230,10 @@ class ActorConfig(TrainedModelConfig):
     tau_positive: float = key(1.0, "SAPO's temperature for positive advantages.", above=0)
     tau_negative: float = key(1.05, "SAPO's temperature for negative advantages.", above=0)
     use_torch_compile: bool = key(True, "On a GPU, compile the parts that gain from it.")
+    compile_layers: bool | Auto = key(
+        "auto",
+        "Compile each decoder layer and vision block, the critic's too. `auto`: on a GPU, with `use_torch_compile`.",
+    )
 
 
 @dataclass
@@ -298,6 +320,11 @@ class AgentConfig:
 @dataclass
 class WorkerConfig:
     hybrid_engine: bool = key(True, "The engines share the actor's GPUs. If false, they get some of their own.")
+    offload_interval: Literal["auto", "never", "step", "update"] = key(
+        "auto",
+        "How often what the `offload` keys name leaves the GPU: once a `step`, or after each optimizer `update`. "
+        "`auto`: as seldom as memory allows, which may be `never`.",
+    )
     actor: ActorConfig = field(default_factory=ActorConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
     ref: RefConfig = field(default_factory=RefConfig)
@@ -383,6 +410,29 @@ class Config:
         """Stale samples always are."""
         may_be_stale = not self.worker.hybrid_engine and self.synchronizer.max_staleness > 0
         return self.algorithm.importance_correction or may_be_stale
+
+    @property
+    def compiles_layers(self) -> bool:
+        actor = self.worker.actor
+        by_default = actor.use_torch_compile and self.trainer.device == "cuda"
+        return by_default if actor.compile_layers == "auto" else actor.compile_layers
+
+    @property
+    def offload_interval(self) -> str:
+        """`auto` means the one that needs the least memory, until a memory plan replaces it."""
+        return "update" if self.worker.offload_interval == "auto" else self.worker.offload_interval
+
+    @property
+    def asks_for_offloading(self) -> bool:
+        worker = self.worker
+        trained = [worker.actor, worker.critic] if self.uses_critic else [worker.actor]
+        of_reference = self.uses_kl and worker.ref.offload.offload_params
+        return of_reference or any(each.offload.offload_params or each.offload.offload_optimizer for each in trained)
+
+    def offloads(self, model: TrainedModelConfig | RefConfig, what: Offloaded) -> bool:
+        """Whether it leaves the GPU between phases. Under FSDP's CPU offload it is never there."""
+        asked = model.offload.offload_params if what == "params" else model.offload.offload_optimizer
+        return asked and self.offload_interval != "never" and not model.fsdp.enable_cpu_offload
 
     @property
     def uses_critic(self) -> bool:

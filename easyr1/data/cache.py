@@ -13,8 +13,12 @@ from easyr1.messages import UserError
 _VERSION = "data-v1"  # of every format below it
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("EASYR1_CACHE") or "~/.cache/easyr1").expanduser().absolute()
+
+
 def cache_path(*parts: str) -> Path:
-    return Path(os.environ.get("EASYR1_CACHE") or "~/.cache/easyr1").expanduser().absolute().joinpath(_VERSION, *parts)
+    return cache_folder().joinpath(_VERSION, *parts)
 
 
 def name_for(key: object) -> str:

@@ -10,19 +10,21 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from easyr1.algorithms.values import clipped_value_loss
 from easyr1.config.schema import ActorConfig, Config, TrainedModelConfig
 from easyr1.learner.learner import BranchScores, Learner, Role, UpdateResult
-from easyr1.learner.objective import Totals, on_device, token_weights
+from easyr1.learner.objective import Totals, token_weights
 from easyr1.learner.packing import Pack
 from easyr1.learner.ranks import Ranks
 from easyr1.messages import UserError
 from easyr1.models.head import value_head
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import load_format, why_no_sharing
+from easyr1.models.transfers import to_device
 from easyr1.records import MediaShape, Size, Trunk
 
 
 def as_actor(config: Config) -> Config:
     """The config with the critic's keys where a learner reads its own."""
     keys = {field.name: getattr(config.worker.critic, field.name) for field in dataclasses.fields(TrainedModelConfig)}
+    keys |= {name: getattr(config.worker.actor, name) for name in ("use_torch_compile", "compile_layers")}
     worker = dataclasses.replace(config.worker, actor=ActorConfig(**keys))
     return dataclasses.replace(config, worker=worker, algorithm=dataclasses.replace(config.algorithm, disable_kl=True))
 
@@ -60,16 +62,24 @@ class Critic(Learner):
         self.offload()
         return values
 
-    def update(self, trunks: list[Trunk], totals: Totals, lr: float) -> UpdateResult:
-        result = super().update(trunks, totals, lr)
-        self.offload()
+    def update(self, trunks: list[Trunk], totals: Totals, lr: float, ends_step: bool = True) -> UpdateResult:
+        result = super().update(trunks, totals, lr, ends_step)
+        if ends_step or self.config.offload_interval == "update":
+            self.offload()
         return result
+
+    def adopt_plan(self, config: Config) -> None:
+        super().adopt_plan(as_actor(config))
+
+    def rehearse(self, scoring: list[Pack], training: list[Pack]) -> None:
+        super().rehearse(scoring, training)
+        self.offload()
 
 
 def _value_loss(config: Config, pack: Pack, output: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
     lengths = np.array([len(branch.ids) for branch in pack.branches])
     arrays = pack.per_token("values"), pack.per_token("returns"), token_weights(config, lengths, totals)
-    old_values, returns, weights = (on_device(output.device, each) for each in arrays)
+    old_values, returns, weights = (to_device(each, output.device) for each in arrays)
     result = clipped_value_loss(output[:, 0], old_values, returns, config.worker.critic.cliprange_value)
     loss = (weights * result.loss).sum()
     return loss, {
@@ -81,7 +91,7 @@ def _value_loss(config: Config, pack: Pack, output: Tensor, totals: Totals) -> t
 def _success_loss(pack: Pack, output: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
     """A state's logit of success is the output before its action's first token."""
     firsts = np.cumsum([0, *(len(branch.ids) for branch in pack.branches[:-1])])
-    logits = output[on_device(output.device, firsts), 0]
-    outcomes = on_device(output.device, pack.per_token("returns")[firsts])
+    logits = output[to_device(firsts, output.device), 0]
+    outcomes = to_device(pack.per_token("returns")[firsts], output.device)
     loss = binary_cross_entropy_with_logits(logits, outcomes, reduction="sum") / totals.responses
     return loss, {"vf_loss": loss.detach(), "vpred_mean": logits.detach().sigmoid().sum() / totals.responses}

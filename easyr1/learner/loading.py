@@ -11,7 +11,7 @@ from easyr1.learner import lora
 from easyr1.learner.policy import Policy
 from easyr1.learner.ranks import Ranks
 from easyr1.learner.sharding import assign, needs_fsdp, shard
-from easyr1.models.adapter import decoder_layers, tower_parameters
+from easyr1.models.adapter import tower_parameters
 from easyr1.models.host_cache import HostCache
 from easyr1.models.products import use_fastest_products
 from easyr1.models.prompt_format import PromptFormat
@@ -27,29 +27,16 @@ def load_policy(
     settings = config.worker.actor.model
     fsdp = config.worker.actor.fsdp if trainable else config.worker.ref.fsdp
     stored, computed = DTYPES[fsdp.torch_dtype or "fp32"], DTYPES[fsdp.mp_param_dtype or "fp32"]
-    model = empty_model(settings, stored, tied=not values)
-    if values:
-        width = model.get_output_embeddings().in_features
-        model.set_output_embeddings(nn.Linear(width, 1, bias=False, device="meta"))
-    frozen = set(tower_parameters(model)) if settings.freeze_vision_tower else set()
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(trainable and name not in frozen)
-    if trainable and settings.lora.rank:
-        lora.add_adapters(model, settings.lora, frozen)
-        model.get_output_embeddings().requires_grad_(values)
+    model = trainable_model(config, stored, trainable, values)
     for parameter in model.parameters():  # a weight that never moves needs no master copy
         parameter.data = parameter.data.to(computed if trainable and not parameter.requires_grad else stored)
-    if trainable and settings.enable_gradient_checkpointing and model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()
-    _switch_off_layer_dropout(model)
 
     in_tower = set(tower_parameters(model).values())
     tower_is_frozen = not any(each.requires_grad for each in in_tower) if trainable else settings.freeze_vision_tower
     tower = None
     if takes_packed_path(config, model.config):
         cache = HostCache(settings.vision_cache_gb * 2**30) if tower_is_frozen else None
-        tower = attach_adapter(model, prompt_format, cache, ranks.device, computed)
+        tower = attach_adapter(model, prompt_format, cache, ranks.device)
     policy = Policy(model, prompt_format, tower, ranks)
 
     # Cache hits differ by rank, so a frozen tower must need no collective.
@@ -64,21 +51,27 @@ def load_policy(
     return policy
 
 
-def attach_adapter(
-    model: Any, prompt_format: PromptFormat, cache: HostCache | None, device: torch.device, dtype: torch.dtype
-) -> Tower:
+def trainable_model(config: Config, dtype: torch.dtype, trainable: bool, values: bool = False) -> Any:
+    """The model on the meta device, with its LoRA adapters, and with `requires_grad` on what is trained."""
+    settings = config.worker.actor.model
+    model = empty_model(settings, dtype, tied=not values)
+    if values:
+        width = model.get_output_embeddings().in_features
+        model.set_output_embeddings(nn.Linear(width, 1, bias=False, device="meta"))
+    frozen = set(tower_parameters(model)) if settings.freeze_vision_tower else set()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trainable and name not in frozen)
+    if trainable and settings.lora.rank:
+        lora.add_adapters(model, settings.lora, frozen)
+        model.get_output_embeddings().requires_grad_(values)
+    return model
+
+
+def attach_adapter(model: Any, prompt_format: PromptFormat, cache: HostCache | None, device: torch.device) -> Tower:
     adapter = ADAPTERS[model.config.model_type](model, prompt_format)
-    adapter.install_attention(device, dtype)
+    adapter.install_attention()
     use_fastest_products(model, device)
     return Tower(adapter, cache)
-
-
-def _switch_off_layer_dropout(model: Any) -> None:
-    """Older architectures drop out in the layer itself, which is in training mode while it checkpoints."""
-    for layer in decoder_layers(model):
-        for name, value in list(vars(layer).items()):
-            if "drop" in name and isinstance(value, float):
-                setattr(layer, name, 0.0)
 
 
 def _allocate(policy: Policy, on_cpu: bool, sharded: bool) -> None:

@@ -3,12 +3,12 @@
 import itertools
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from easyr1.models.adapter import Span
 from easyr1.models.tower import Tower
+from easyr1.models.transfers import to_device
 from easyr1.models.ulysses import exchange_rows
 from easyr1.records import Medium
 
@@ -35,7 +35,7 @@ def local_features(
     sent, received = (np.bincount(each, minlength=ranks).tolist() for each in (slot_ranks[slot_owners == me], senders))
     arrived = exchange_rows(features, sent, received, group)  # ordered by sender
     order = np.argsort(np.argsort(senders, kind="stable"))
-    return arrived.index_select(0, torch.tensor(order, device=anchor.device))
+    return arrived.index_select(0, to_device(order, anchor.device))
 
 
 def _share_out(tower: Tower, media: list[Medium], ranks: int) -> tuple[list[Span], list[int]]:

@@ -4,7 +4,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from easyr1.algorithms.averaging import token_weight
@@ -15,6 +14,7 @@ from easyr1.algorithms.webrl import regression_loss
 from easyr1.config.schema import Config
 from easyr1.learner.packing import Pack
 from easyr1.models.head import TokenScores
+from easyr1.models.transfers import to_device
 from easyr1.plugins import Plugin
 from easyr1.records import Branch
 
@@ -28,10 +28,6 @@ class Totals(NamedTuple):
     @classmethod
     def of(cls, branches: list[Branch]) -> "Totals":
         return cls(sum(len(branch.ids) for branch in branches), len(branches))
-
-
-def on_device(device: torch.device, values: np.ndarray) -> Tensor:
-    return torch.tensor(values).to(device, non_blocking=True)
 
 
 def token_weights(config: Config, lengths: np.ndarray, totals: Totals) -> np.ndarray:
@@ -49,7 +45,7 @@ class Objective:
 
     def __call__(self, pack: Pack, output: Tensor, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
         """This pack's part of the mini-batch's loss and metrics. Over all packs they add up to means."""
-        scores, tensor = TokenScores(*output.unbind(1)), partial(on_device, output.device)
+        scores, tensor = TokenScores(*output.unbind(1)), partial(to_device, device=output.device)
         lengths = np.array([len(branch.ids) for branch in pack.branches])
         weights = tensor(token_weights(self.config, lengths, totals))
 

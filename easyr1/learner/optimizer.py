@@ -37,10 +37,10 @@ class Optimizer:
                 counts_on = local(parameter).device if self.config.strategy == "adamw" else "cpu"
                 self.state[name] = state | {"step": torch.zeros((), device=counts_on)}
 
-    def move(self, device: torch.device) -> None:
-        stays = None if self.config.strategy == "adamw" else "step"  # the fused kernel wants it beside the weight
-        for state in self.state.values():
-            state.update({name: tensor.to(device) for name, tensor in state.items() if name != stays})
+    @property
+    def moments(self) -> list[Tensor]:
+        """The state that is worth offloading, which is all but the step counters."""
+        return [each for state in self.state.values() for name, each in state.items() if name != "step"]
 
     @torch.no_grad()
     def clip(self, max_norm: float, loss_scale: float, device: torch.device) -> float:

@@ -33,7 +33,9 @@ class Budget:
         )
         if not actor.dynamic_batching:
             return cls(responses=rows * actor.ulysses_size)
-        tokens = actor.max_tokens_per_pack or rows * (data.max_prompt_length + data.max_response_length)
+        tokens = actor.max_tokens_per_pack
+        if not isinstance(tokens, int):  # unset, or `auto` where there is no card to choose for
+            tokens = rows * (data.max_prompt_length + data.max_response_length)
         return cls(tokens=tokens * actor.ulysses_size)
 
     def holds(self, tokens: int, responses: int) -> bool:
@@ -62,7 +64,10 @@ class FlatPack:
 
 
 def flatten(pack: Pack, multiple: int = 1) -> FlatPack:
-    """The length is padded to a multiple of `multiple`, with a segment that nothing sees."""
+    """The length is padded to a multiple of `multiple`, with a segment that nothing sees.
+
+    It is at least twice that, since a compiled layer would need another graph for a single token.
+    """
     ids, positions, predictors = [], [], []
     segments: list[Segment] = []
     length = 0
@@ -83,7 +88,7 @@ def flatten(pack: Pack, multiple: int = 1) -> FlatPack:
                 positions += [last.positions[:, shared:], continued_positions(last, len(response))]
                 segments.append(Segment(fed, prompt_index))
                 length += fed
-    if padding := -length % multiple:
+    if padding := max(-length % multiple, 2 * multiple - length):
         ids.append(np.zeros(padding, np.int64))
         positions.append(np.zeros((len(positions[0]), padding), np.int64))
         segments.append(Segment(padding))
@@ -106,6 +111,34 @@ def plan_packs(trunks: list[Trunk], budget: Budget, padded: bool) -> list[Pack]:
         packs[index].append(part)
         loads[index] = (loads[index][0] + tokens, loads[index][1] + responses)
     return [Pack(each) for each in packs]
+
+
+def even_out(packs: list[Pack], count: int, budget: Budget) -> list[Pack]:
+    """The same trunks in up to `count` packs of about equal size.
+
+    Ranks wait for each other at every layer, so a micro-batch takes as long as its fullest pack on any rank.
+    """
+    bins = [list(pack.trunks) for pack in packs] + [[] for _ in range(count - len(packs))]
+
+    def tokens(trunks: list[Trunk]) -> int:
+        return sum(trunk.tokens for trunk in trunks)
+
+    def move_one() -> bool:
+        """From the fullest pack that can spare one to the emptiest: the trunk that leaves them nearest to equal."""
+        emptiest, *others = sorted(bins, key=tokens)
+        load, responses = tokens(emptiest), sum(len(trunk.chains) for trunk in emptiest)
+        for fuller in reversed(others):
+            gap = tokens(fuller) - load
+            helpful = (trunk for trunk in fuller if trunk.tokens < gap)
+            if movable := [each for each in helpful if budget.holds(load + each.tokens, responses + len(each.chains))]:
+                fuller.remove(trunk := min(movable, key=lambda trunk: abs(gap - 2 * trunk.tokens)))
+                emptiest.append(trunk)
+                return True
+        return False
+
+    while move_one():
+        pass
+    return [Pack(trunks) for trunks in bins if trunks]
 
 
 def _split(trunk: Trunk, budget: Budget, padded: bool) -> list[Trunk]:

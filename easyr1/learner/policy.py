@@ -10,12 +10,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from easyr1.learner.media_exchange import local_features
 from easyr1.learner.packing import Pack, flatten
 from easyr1.learner.ranks import Ranks
-from easyr1.models.adapter import tower_parameters
-from easyr1.models.attention import Layout, PackedLayout
+from easyr1.models.adapter import decoder_layers, tower_parameters
+from easyr1.models.attention import packed_layout
 from easyr1.models.head import Head, HeadInput
+from easyr1.models.layer_stack import LayerStack
 from easyr1.models.plain import padded_rows
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.tower import Tower
+from easyr1.models.transfers import to_device
 from easyr1.models.ulysses import UlyssesLayout, sum_over_ranks
 
 
@@ -26,18 +28,19 @@ class Policy(nn.Module):
         self.model = model
         self.format, self.tower, self.ranks = prompt_format, tower, ranks
         self._trainable_tower = [name for name, each in tower_parameters(model).items() if each.requires_grad]
-        self._checkpointed = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+        layers = decoder_layers(model)
+        checkpointable = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self.layers = LayerStack(each for each in checkpointable if each in layers)
+        self.blocks = LayerStack(each for each in checkpointable if each not in layers)  # the tower's
+
+    def checkpoint_layers(self, count: int) -> None:
+        """The tower's blocks are checkpointed as soon as any layer is: they free the most memory for their time."""
+        self.layers.checkpointed = min(count, len(self.layers.layers))
+        self.blocks.checkpointed = len(self.blocks.layers) if count else 0
 
     def forward(self, pack: Pack, head: Head | None, reference: HeadInput | None = None) -> Any:
         """What the head makes of each response token, or without a `head` the input to one."""
-        # These layers checkpoint only in training mode. Their children stay in evaluation mode, so dropout is off.
-        for layer in self._checkpointed:
-            layer.training = torch.is_grad_enabled()
-        try:
-            head_input, scored = self._packed(pack, self.tower) if self.tower else self._plain(pack)
-        finally:
-            for layer in self._checkpointed:
-                layer.training = False
+        head_input, scored = self._packed(pack, self.tower) if self.tower else self._plain(pack)
         if head is None:
             return head_input
         targets = pack.per_token("ids")
@@ -63,8 +66,8 @@ class Policy(nn.Module):
             features = local_features(tower, media, all_slots // length, group, embeddings.new_zeros(()) + anchor)
             slots = self._on_device(all_slots[all_slots // length == start // length] - start)
 
-        layout: Layout = PackedLayout(flat.segments, device)
-        layout = UlyssesLayout(layout, group) if group else layout
+        layout = packed_layout(flat.segments, tower.adapter.kernel, device, self.layers.compiled)
+        layout = UlyssesLayout(layout, group.size(), group.group_name) if group else layout
         hidden = tower.adapter.hidden_states(
             embeddings, self._on_device(flat.positions[:, mine]), slots, features, layout
         )
@@ -93,7 +96,7 @@ class Policy(nn.Module):
         return _Anchor.apply(*(self.model.get_parameter(name) for name in self._trainable_tower))
 
     def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array).to(self.ranks.device, non_blocking=True)
+        return to_device(array, self.ranks.device)
 
 
 class _Anchor(torch.autograd.Function):

@@ -54,26 +54,31 @@ def reshard(policy: nn.Module) -> None:
             unit.reshard()
 
 
+def card_memory(device: torch.device) -> int | None:
+    """In bytes. None on a CPU."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
 class GradientSync:
     """Between micro-batches, skips whatever communication there is memory to skip."""
 
     def __init__(self, policy: Policy, fsdp: FsdpConfig) -> None:
         self.root = policy if isinstance(policy, FSDPModule) else None
         self.keeps_weights = not fsdp.enable_full_shard
-        ranks, gradient_bytes = (
-            policy.ranks,
-            sum(4 * each.numel() for each in policy.parameters() if each.requires_grad),
-        )
-        if ranks.device.type == "cuda":
-            memory = torch.cuda.get_device_properties(ranks.device).total_memory
-        else:
-            memory = psutil.virtual_memory().total // ranks.size
+        ranks = policy.ranks
+        gradient_bytes = sum(4 * each.numel() for each in policy.parameters() if each.requires_grad)
+        memory = card_memory(ranks.device) or psutil.virtual_memory().total // ranks.size
         short = ranks.maximum(gradient_bytes > WHOLE_GRADIENT_SHARE * memory)  # the ranks must agree
         self.keeps_gradients = ranks.size > 1 and not short and not fsdp.enable_cpu_offload
+        # Under hybrid sharding, each node sums its shards of the gradient, in the dtype that they are reduced in. That
+        # takes no more memory than the gradient itself, unless this is stored on the host or in a narrower dtype.
+        widens = DTYPES[fsdp.mp_reduce_dtype].itemsize > DTYPES[fsdp.torch_dtype or "fp32"].itemsize
+        self.defers_all_reduce = not widens and not fsdp.enable_cpu_offload
 
     def before_backward(self, last: bool) -> None:
         if self.root is not None:
             self.root.set_requires_gradient_sync(last or not self.keeps_gradients)
+            self.root.set_requires_all_reduce(last or not self.defers_all_reduce)  # the call above sets this too
             self.root.set_reshard_after_backward(last or not self.keeps_weights)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from easyr1.config.schema import LoraConfig
 from easyr1.learner.lora import is_adapter, plain_name
 from easyr1.learner.policy import Policy
-from easyr1.learner.sharding import gathered, local
+from easyr1.learner.sharding import gathered
 
 Manifest = list[tuple[str, torch.Size, torch.dtype]]
 
@@ -21,10 +21,6 @@ class Weights:
         self.trainable = {name: each for name, each in self.parameters.items() if each.requires_grad}
         persistent = policy.model.state_dict().keys()
         self._buffer_names = [name for name, _ in policy.model.named_buffers() if name in persistent]
-
-    @property
-    def shard_device(self) -> torch.device:
-        return local(next(iter(self.trainable.values()))).device
 
     @property
     def buffers(self) -> dict[str, Tensor]:

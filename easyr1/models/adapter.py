@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from easyr1.models.attention import PACKED_ATTENTION, Layout
+from easyr1.models.kernels import SDPA
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import MediaShape, Medium
 
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 
 class Adapter:
-    """The adapter of a text model. A vision family adds `pieces`, `piece_tokens` and `encode`."""
+    """The adapter of a text model. A vision family adds the methods that raise, and `tower_blocks`."""
 
     format_class = PromptFormat
 
@@ -32,6 +32,8 @@ class Adapter:
         self.model = model
         self.format = prompt_format
         self.decoder = decoder_of(model)
+        self.kernel = SDPA  # the attention kernel's name
+        self.fast_tower = False
 
     @property
     def feature_width(self) -> int:
@@ -46,8 +48,20 @@ class Adapter:
     def patches_per_token(self) -> int:
         return 1
 
-    def install_attention(self, device: torch.device, dtype: torch.dtype) -> None:
+    @property
+    def tower_blocks(self) -> nn.ModuleList:
+        return nn.ModuleList()
+
+    @property
+    def tower_head_dim(self) -> int:
+        return next(vars(each)["head_dim"] for each in self.tower_blocks.modules() if hasattr(each, "head_dim"))
+
+    def install_attention(self) -> None:
         self.decoder.config._attn_implementation = PACKED_ATTENTION
+
+    def speed_up_tower(self) -> None:
+        """Run the tower as suits a GPU: aligned products, one attention call per block, and no wait for the device."""
+        raise NotImplementedError
 
     def pieces(self, shape: MediaShape) -> int:
         """Into how many parts a medium can be cut without changing its features."""
@@ -67,7 +81,7 @@ class Adapter:
         extra = {}
         if slots is not None and features is not None:
             features = features.to(embeddings.dtype)
-            extra = self.decoder_arguments(len(embeddings), slots, features)
+            extra = self.decoder_arguments(slots, features)
             embeddings = embeddings.index_copy(0, slots, features[:, : embeddings.shape[1]])
         position_ids = positions if len(positions) == 1 else positions[:, None]  # [1, tokens] or [axes, 1, tokens]
         output = self.decoder(
@@ -75,7 +89,7 @@ class Adapter:
         )
         return output.last_hidden_state[0]
 
-    def decoder_arguments(self, tokens: int, slots: Tensor, features: Tensor) -> dict[str, Any]:
+    def decoder_arguments(self, slots: Tensor, features: Tensor) -> dict[str, Any]:
         """Arguments for a decoder that takes features beyond the embeddings."""
         return {}
 
@@ -87,9 +101,9 @@ def decoder_of(model: Any) -> Any:
     return next(holders)
 
 
-def decoder_layers(model: Any) -> list[nn.Module]:
+def decoder_layers(model: Any) -> nn.ModuleList:
     stacks = [child for child in decoder_of(model).modules() if isinstance(child, nn.ModuleList)]
-    return list(stacks[0]) if stacks else []
+    return stacks[0] if stacks else nn.ModuleList()
 
 
 def tower_parameters(model: Any) -> dict[str, nn.Parameter]:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from easyr1.models.compiling import mark_tokens, run_compiled
 from easyr1.models.products import product
 
 BANNED_LOGIT = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 _CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**28}
+_TYPICAL_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ class Distribution:
         return self.top_k > 0 or self.top_p < 1
 
     def log_probs(self, logits: Tensor) -> Tensor:
-        return (logits.float() / self.temperature).index_fill_(1, self.banned_ids, BANNED_LOGIT).log_softmax(-1)
+        scaled = logits.float() / self.temperature
+        if torch.compiler.is_compiling():  # a mask fuses, whereas writing by index would store `scaled`
+            banned = scaled.new_zeros(scaled.shape[1], dtype=torch.bool).index_fill(0, self.banned_ids, True)
+            return scaled.masked_fill(banned, BANNED_LOGIT).log_softmax(-1)
+        return scaled.index_fill_(1, self.banned_ids, BANNED_LOGIT).log_softmax(-1)
 
     def kept(self, log_probs: Tensor) -> Tensor:
         """Which tokens [rows, vocabulary] survive top-k and then top-p."""
@@ -99,12 +104,10 @@ def _logit_gradient(
     if ref_logits is not None:
         ratio = log_probs - distribution.log_probs(ref_logits)
         factor = factor + of_kl * (ratio - (probs * ratio).sum(-1, keepdim=True))
+    if torch.compiler.is_compiling():  # for the same reason as in `Distribution.log_probs`
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        return (probs * factor + is_target * of_sampled).to(logits.dtype)
     return probs.mul_(factor).scatter_add_(1, targets[:, None], of_sampled).to(logits.dtype)
-
-
-@cache
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, dynamic=True)
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,17 @@ class ChunkedHead:
         return _Chunked.apply(head.hidden, head.weight, targets, reference, self)
 
     def run(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        return (_compiled(function) if self.compile else function)(*arguments)
+        """One of the two functions above, on a chunk. Each tensor among the arguments has a row per token."""
+        if not self.compile or len(arguments[0]) < 2:
+            return function(*arguments)
+        # The first chunk may be a whole tensor, and the others views of one. A copy always looks the same.
+        arguments = tuple(each.clone() if _is_view(each) else each for each in arguments)
+        mark_tokens((each for each in arguments if isinstance(each, Tensor)), dim=0, typical=_TYPICAL_ROWS)
+        return run_compiled(function, *arguments)
+
+
+def _is_view(argument: object) -> bool:
+    return isinstance(argument, Tensor) and argument._base is not None
 
 
 def _chunks(head: HeadInput, reference: HeadInput | None) -> Iterator[tuple[slice, Tensor, Tensor | None]]:

@@ -10,20 +10,25 @@ class HostCache:
     def __init__(self, capacity_bytes: float) -> None:
         self.capacity_bytes = capacity_bytes
         self.bytes = 0
-        self._entries: OrderedDict[Hashable, Tensor] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[Tensor, int]] = OrderedDict()  # each with its bytes
 
     def get(self, key: Hashable) -> Tensor | None:
-        if key in self._entries:
-            self._entries.move_to_end(key)
-        return self._entries.get(key)
+        if key not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
 
     def put(self, key: Hashable, tensor: Tensor) -> None:
-        if tensor.nbytes > self.capacity_bytes or key in self._entries:
+        """A GPU's tensor is copied without waiting. Only send it back on the same stream: the host must not read it."""
+        # It lands in pinned memory, which torch hands out in powers of two.
+        size = 1 << (tensor.nbytes - 1).bit_length() if tensor.is_cuda else tensor.nbytes
+        if size > self.capacity_bytes or key in self._entries:
             return
-        self._entries[key] = tensor.cpu()
-        self.bytes += tensor.nbytes
+        self._entries[key] = tensor.to("cpu", non_blocking=True, copy=True), size
+        self.bytes += size
         while self.bytes > self.capacity_bytes:
-            self.bytes -= self._entries.popitem(last=False)[1].nbytes
+            _, (_, freed) = self._entries.popitem(last=False)
+            self.bytes -= freed
 
     def clear(self) -> None:
         self._entries.clear()

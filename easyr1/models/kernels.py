@@ -1,60 +1,136 @@
-"""The variable-length attention kernels of a GPU."""
+"""The variable-length attention kernels of a GPU: FlashAttention 2, 3 and 4, and the one inside torch.
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+Each is called as a separate forward and backward function, so that `varlen.py` can wrap any of them in one custom op.
+Queries, keys and values are [tokens, heads, dim]. A causal mask is aligned bottom-right.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-
-class Boundaries(NamedTuple):
-    """Where each sequence starts among the queries and the keys (int32 [sequences + 1]), and the longest ones."""
-
-    queries: Tensor
-    keys: Tensor
-    longest_query: int
-    longest_key: int
+SDPA = "SDPA"  # no such kernel: one call of torch's dense attention per sequence
+TORCH = "torch's FlashAttention 2"
 
 
-@dataclass(frozen=True)
-class VarlenKernel:
-    """`attend(query, key, value, boundaries, scale, causal)` on [tokens, heads, dim]. Causal is bottom-right."""
+class Sequences(NamedTuple):
+    """Where each sequence starts among the queries and the keys, and the longest ones, by FlashAttention's names."""
 
-    name: str
-    attend: Callable[[Tensor, Tensor, Tensor, Boundaries, float, bool], Tensor]
+    cu_seqlens_q: Tensor  # int32 [sequences + 1]
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
-def varlen_kernel(device: torch.device, dtype: torch.dtype) -> VarlenKernel | None:
-    """flash-attn, else torch's own kernel. None where neither runs, which leaves SDPA."""
+class Kernel:
+    module = "torch"
+    generations: Sequence[int] = range(8, 100)  # major compute capabilities: 8 is Ampere, 9 Hopper, 10 Blackwell
+
+    def forward(self, qkv: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool) -> Sequence[Tensor]:
+        """The output, and each query's log-sum-exp as float32 [heads, tokens]."""
+        raise NotImplementedError
+
+    def backward(
+        self, upstream: Tensor, saved: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool
+    ) -> Sequence[Tensor]:
+        """The gradients of query, key and value. `saved` is those three, and the two results of `forward`."""
+        raise NotImplementedError
+
+    @property
+    def library(self) -> Any:
+        return importlib.import_module(self.module)
+
+    def is_installed(self) -> bool:
+        try:
+            return importlib.util.find_spec(self.module) is not None
+        except ImportError:  # its package is missing, or was built for another torch
+            return False
+
+
+class TorchKernel(Kernel):
+    def forward(self, qkv: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool) -> Sequence[Tensor]:
+        return torch.ops.aten._flash_attention_forward(*qkv, *sequences, 0.0, causal, False, scale=scale)[:2]
+
+    def backward(
+        self, upstream: Tensor, saved: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool
+    ) -> Sequence[Tensor]:
+        no_dropout = upstream.new_empty(2, dtype=torch.uint64), upstream.new_empty(0)  # the generator's state
+        return torch.ops.aten._flash_attention_backward(
+            upstream, *saved, *sequences, 0.0, causal, *no_dropout, scale=scale
+        )
+
+
+class FlashAttention2(Kernel):
+    module = "flash_attn.flash_attn_interface"
+
+    def forward(self, qkv: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool) -> Sequence[Tensor]:
+        return self.library._flash_attn_varlen_forward(*qkv, *sequences, 0.0, scale, causal)[:2]
+
+    def backward(
+        self, upstream: Tensor, saved: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool
+    ) -> Sequence[Tensor]:
+        gradients = [each.new_empty(each.shape) for each in saved[:3]]
+        unused = {"window_size_left": -1, "window_size_right": -1, "softcap": 0.0, "alibi_slopes": None}
+        self.library._flash_attn_varlen_backward(
+            upstream, *saved, *gradients, *sequences, 0.0, scale, causal, **unused, deterministic=False
+        )
+        return gradients
+
+
+class FlashAttention3(Kernel):
+    module = "flash_attn_interface"
+    generations = (9,)
+
+    def forward(self, qkv: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool) -> Sequence[Tensor]:
+        return self.library._flash_attn_forward(*qkv, **sequences._asdict(), softmax_scale=scale, causal=causal)[:2]
+
+    def backward(
+        self, upstream: Tensor, saved: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool
+    ) -> Sequence[Tensor]:
+        dq, dk, dv = (each.new_empty(each.shape) for each in saved[:3])
+        self.library._flash_attn_backward(
+            upstream, *saved, **sequences._asdict(), dq=dq, dk=dk, dv=dv, softmax_scale=scale, is_causal=causal
+        )
+        return dq, dk, dv
+
+
+class FlashAttention4(Kernel):
+    """Not through torch's `activate_flash_attention_impl`, which expects fewer results than the package returns."""
+
+    module = "flash_attn.cute.interface"
+    generations = (9, 10)
+
+    def forward(self, qkv: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool) -> Sequence[Tensor]:
+        options = {"softmax_scale": scale, "causal": causal, "return_lse": True}
+        return self.library._flash_attn_fwd(*qkv, **sequences._asdict(), **options)[:2]
+
+    def backward(
+        self, upstream: Tensor, saved: Sequence[Tensor], sequences: Sequences, scale: float, causal: bool
+    ) -> Sequence[Tensor]:
+        *qkv, output, log_sum_exp = saved
+        options = {"softmax_scale": scale, "causal": causal}
+        return self.library._flash_attn_bwd(*qkv, output, upstream, log_sum_exp, **sequences._asdict(), **options)[:3]
+
+
+KERNELS: dict[str, Kernel] = {  # in the order of preference
+    "FlashAttention 3": FlashAttention3(),
+    "FlashAttention 4": FlashAttention4(),
+    "FlashAttention 2": FlashAttention2(),
+    TORCH: TorchKernel(),
+}
+
+
+def suitable_kernels(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The names of those that are installed and made for this card and dtype, in the order of preference."""
     if device.type != "cuda" or dtype == torch.float32:
-        return None
-    return _installed_kernel() if torch.cuda.get_device_capability(device) >= (8, 0) else None
+        return []
+    generation, _ = torch.cuda.get_device_capability(device)
+    return [name for name, kernel in KERNELS.items() if generation in kernel.generations and kernel.is_installed()]
 
 
-@cache
-def _installed_kernel() -> VarlenKernel:
-    try:
-        from flash_attn import flash_attn_varlen_func
-    except ImportError:  # also a build for another torch
-        return _torch_kernel()
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, bounds: Boundaries, scale: float, causal: bool) -> Tensor:
-        return flash_attn_varlen_func(query, key, value, *bounds, softmax_scale=scale, causal=causal)
-
-    return VarlenKernel("flash-attn", attend)
-
-
-def _torch_kernel() -> VarlenKernel:
-    from torch.nn.attention.varlen import varlen_attn
-
-    # torch 2.11 has no such flag, and takes grouped queries without it.
-    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, bounds: Boundaries, scale: float, causal: bool) -> Tensor:
-        window = (-1, 0) if causal else (-1, -1)
-        return varlen_attn(query, key, value, *bounds, scale=scale, window_size=window, **grouped)  # type: ignore
-
-    return VarlenKernel("torch varlen", attend)
+def built_in_kernel(device: torch.device, dtype: torch.dtype) -> str:
+    """The best that needs no other package."""
+    return TORCH if TORCH in suitable_kernels(device, dtype) else SDPA

@@ -43,7 +43,7 @@ class _Product(torch.autograd.Function):
 
 class _Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        if not _takes_onednn(inputs):
+        if torch.compiler.is_compiling() or not _takes_onednn(inputs):  # Inductor cannot lower that call
             return super().forward(inputs)
         return (_Product.apply if torch.is_grad_enabled() else product)(inputs, self.weight, self.bias)
 

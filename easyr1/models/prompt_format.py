@@ -11,6 +11,7 @@ import torch
 from PIL.Image import Resampling
 from transformers.video_utils import VideoMetadata
 
+from easyr1.models.transfers import CPU, to_device
 from easyr1.records import MediaKind, MediaShape, Medium, Message, Prompt, Size
 
 _TICKS_PER_SECOND = 1000
@@ -160,6 +161,6 @@ def video_metadata(shape: MediaShape) -> VideoMetadata:
     )
 
 
-def channels_first(frames: np.ndarray, device: torch.device | None = None) -> torch.Tensor:
+def channels_first(frames: np.ndarray, device: torch.device = CPU) -> torch.Tensor:
     """uint8 [frames, height, width, 3] to [frames, 3, height, width]."""
-    return torch.tensor(frames, device=device).permute(0, 3, 1, 2).contiguous()
+    return to_device(frames, device).permute(0, 3, 1, 2).contiguous()

@@ -1,6 +1,7 @@
 """Running the vision tower as seldom as possible."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,10 @@ from torch import Tensor
 from easyr1.messages import RowFault
 from easyr1.models.adapter import Adapter, Span
 from easyr1.models.host_cache import HostCache
+from easyr1.models.transfers import to_device
 from easyr1.records import Medium
+
+FROZEN_BATCH_PATCHES = 16384
 
 
 class Tower:
@@ -28,19 +32,36 @@ class Tower:
         keys = [span.content for span in spans]
         distinct = dict(zip(keys, spans, strict=True))
         if self.cache is None:
-            results = self._encode(list(distinct.values()))
+            by_key = dict(zip(distinct, self._encode(list(distinct.values())), strict=True))
         else:
-            results = [self._frozen(span, self.cache).to(device) for span in distinct.values()]
-        by_key = dict(zip(distinct, results, strict=True))
+            by_key = self._frozen(list(distinct.values()), self.cache, device)
         return torch.cat([by_key[key] for key in keys])
 
     @torch.no_grad()
-    def _frozen(self, span: Span, cache: HostCache) -> Tensor:
-        # Alone in its pass, so that the result does not depend on which neighbours missed the cache too.
-        if (features := cache.get(span.content)) is None:
-            [features] = self._encode([span])
-            cache.put(span.content, features)
+    def _frozen(self, spans: list[Span], cache: HostCache, device: torch.device) -> dict[Any, Tensor]:
+        cached = {span.content: cache.get(span.content) for span in spans}
+        features = {key: to_device(each, device) for key, each in cached.items() if each is not None}
+        for batch in self._batches([span for span in spans if span.content not in features]):
+            for span, result in zip(batch, self._encode(batch), strict=True):
+                features[span.content] = result
+                cache.put(span.content, result)
         return features
+
+    def _batches(self, spans: list[Span]) -> list[list[Span]]:
+        """The spans of each pass of a frozen tower. One small image leaves a GPU idle between launches.
+
+        Elsewhere each goes alone, so that not even its rounding depends on which neighbours missed the cache too.
+        """
+        batches: list[list[Span]] = []
+        room = 0
+        for span in spans:
+            patches = self.tokens(span) * self.adapter.patches_per_token
+            if patches > room:
+                batches.append([])
+                room = FROZEN_BATCH_PATCHES if self.adapter.fast_tower else 0
+            batches[-1].append(span)
+            room -= patches
+        return batches
 
     def _encode(self, spans: list[Span]) -> list[Tensor]:
         features, counts = self.adapter.encode(spans), [self.tokens(span) for span in spans]

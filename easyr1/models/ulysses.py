@@ -1,23 +1,29 @@
 """Sequence parallelism: each rank holds a slice of the tokens, and for attention all tokens of some heads."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 from torch.nn.functional import pad
 
 from easyr1.models.attention import Layout
 
 
+@dataclass(frozen=True)
 class UlyssesLayout:
-    def __init__(self, whole: Layout, group: dist.ProcessGroup) -> None:
-        self.whole = whole
-        self.group = group
+    whole: Layout
+    ranks: int
+    group_name: str  # since a custom op takes no process group
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        ranks = self.group.size()
+        ranks = self.ranks
         tokens, heads, dim = query.shape
         key_heads = key.shape[1]
         # Copy key heads until the ranks divide them, and pad each one's queries until the copies divide those.
@@ -28,26 +34,42 @@ class UlyssesLayout:
             key, value = (each.repeat_interleave(copies, dim=1) for each in (key, value))
 
         parts = [each.reshape(tokens, ranks, -1, dim).transpose(0, 1) for each in (query, key, value)]
-        received = _AllToAll.apply(torch.cat(parts, dim=2), self.group).flatten(0, 1)  # [all tokens, my heads, dim]
+        received = _all_to_all(torch.cat(parts, dim=2), self.group_name).flatten(0, 1)  # [all tokens, my heads, dim]
         query, key, value = received.split([part.shape[2] for part in parts], dim=1)
         output = self.whole.attend(layer, query, key, value, scale)
-        output = _AllToAll.apply(output.reshape(ranks, tokens, -1, dim), self.group).transpose(0, 1)
+        output = _all_to_all(output.reshape(ranks, tokens, -1, dim), self.group_name).transpose(0, 1)
         return output.reshape(tokens, key_heads, -1, dim)[:, :, :per_key].reshape(tokens, heads, dim)
 
 
-class _AllToAll(torch.autograd.Function):
-    """Row r of [ranks, ...] goes to rank r."""
+def all_to_all(rows: Tensor, group_name: str) -> Tensor:
+    """Row r of [ranks, ...] goes to rank r. It is a custom op so that a compiled layer stays one graph."""
+    if _exchanging.is_off:
+        return rows.clone(memory_format=torch.contiguous_format)
+    received = rows.new_empty(rows.shape)
+    dist.all_to_all_single(received, rows.contiguous(), group=_resolve_process_group(GroupName(group_name)))
+    return received
 
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group, rows = group, rows.contiguous()
-        received = torch.empty_like(rows)
-        dist.all_to_all_single(received, rows, group=group)
-        return received
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllToAll.apply(gradient, ctx.group), None
+def _remember_group(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+    ctx.group_name = inputs[1]
+
+
+_all_to_all = torch.library.custom_op("easyr1::all_to_all", all_to_all, mutates_args=())
+_all_to_all.register_fake(lambda rows, _: rows.new_empty(rows.shape))
+_all_to_all.register_autograd(
+    lambda ctx, gradient: (_all_to_all(gradient, ctx.group_name), None), setup_context=_remember_group
+)
+_exchanging = SimpleNamespace(is_off=False)
+
+
+@contextmanager
+def without_exchanges() -> Iterator[None]:
+    """Each rank gets back what it sends. A start-up check that fails on one rank then leaves no other waiting."""
+    _exchanging.is_off = True
+    try:
+        yield
+    finally:
+        _exchanging.is_off = False
 
 
 def exchange_rows(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:

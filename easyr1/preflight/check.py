@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 from easyr1.config.schema import LOSSES, Config
 from easyr1.data.dataset import load_datasets
+from easyr1.memory.activations import Longest
+from easyr1.memory.cards import Card
+from easyr1.memory.model_size import size_up
+from easyr1.memory.survey import Survey, longest_possible, spread_over
 from easyr1.messages import UserError
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import load_format
 from easyr1.plugins import Plugin
 from easyr1.preflight import reward_trial, rows, settings
-from easyr1.preflight.activations import Longest
-from easyr1.preflight.cards import Card
 from easyr1.preflight.fit import describe_fit
-from easyr1.preflight.model_size import size_up
 from easyr1.preflight.split import describe_split
 from easyr1.rewards.pool import RewardPool
 from easyr1.training.assembly import Assembly
@@ -34,7 +35,7 @@ class Check:
         self.every_key, self.responses = every_key, responses
         self.format: PromptFormat = load_format(config)
         note_plain_path(config, self.format.model_config)
-        self.survey: rows.Survey | None = None  # of the training set, or with `val_only` the first validation set
+        self.survey: Survey | None = None  # of the training set, or with `val_only` the first validation set
 
     def sections(self) -> dict[str, Section]:
         return {
@@ -55,7 +56,7 @@ class Check:
         sets = {} if self.config.trainer.val_only else {"Training set": datasets.train}
         sets |= {f"Validation set {name}": tasks for name, tasks in datasets.validation.items()}
         for name, tasks in sets.items():
-            survey = rows.Survey.of(tasks, self.format)
+            survey = Survey.of(tasks, self.format)
             self.survey = self.survey or survey
             yield from rows.describe_set(name, survey, self.config.data)
 
@@ -81,7 +82,7 @@ class Check:
         if not self.survey:
             yield _NO_ROWS
             return
-        tasks = rows.spread_over(self.survey.tasks, _ANSWERS_DRAWN)
+        tasks = spread_over(self.survey.tasks, _ANSWERS_DRAWN)
         score = reward_trial.scorer(self.rewards, self.format.tokenize)
         yield from reward_trial.describe_reward(tasks, score, self.config.algorithm)
         if self.responses:
@@ -106,7 +107,7 @@ class Check:
         data = self.config.data
         if self.survey and not self.config.worker.agent.enabled:  # an agent's prompts grow
             return self.survey.longest(data)
-        return Longest(data.max_prompt_length, data.max_prompt_length * bool(self.format.placeholders))
+        return longest_possible(data, self.format)
 
 
 def run_sections(sections: dict[str, Section], show: Callable[[str], None]) -> list[str]:

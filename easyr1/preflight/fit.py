@@ -2,19 +2,26 @@
 
 from collections.abc import Iterator
 
+from easyr1.config.fields import overridden
 from easyr1.config.schema import Config
+from easyr1.memory.activations import Longest
+from easyr1.memory.cards import GB, Card
+from easyr1.memory.estimate import Estimate, Phase
+from easyr1.memory.model_size import ModelSize
+from easyr1.memory.plan import Planner, describe_plan, has_automatic_keys
 from easyr1.messages import UserError
-from easyr1.preflight.activations import Longest
-from easyr1.preflight.cards import GB, Card
-from easyr1.preflight.memory import Estimate, Phase
 from easyr1.preflight.mends import find_mends
-from easyr1.preflight.model_size import ModelSize
 from easyr1.preflight.text import counted
 
 _SMALLER_RUN = "Try worker.actor.model.lora.rank=32, shorter prompts and responses, or a smaller model."
 
 
 def describe_fit(config: Config, size: ModelSize, longest: Longest, card: Card) -> Iterator[str]:
+    if config.trainer.device == "cuda" and has_automatic_keys(config):
+        planner = Planner(config, size, longest, card.bytes)
+        plan = planner.choose(planner.first_limits)
+        yield describe_plan(plan, card.bytes)
+        config = overridden(config, plan)
     estimate = Estimate(config, size, longest, card.bytes)
     phases = estimate.phases()
     yield f"The model has {size.whole.total / 1e6:,.1f}M parameters, and {size.whole.trained / 1e6:,.1f}M are trained."

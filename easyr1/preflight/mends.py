@@ -1,33 +1,30 @@
 """The keys to change when a run does not fit, found by estimating again."""
 
-import copy
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from easyr1.config.checks import rank_contradictions
+from easyr1.config.fields import Overrides, overridden
 from easyr1.config.schema import Config
 from easyr1.learner.packing import Budget
-from easyr1.preflight.memory import Estimate
-
-Changes = dict[str, Any]
+from easyr1.memory.estimate import Estimate
 
 _GPUS_PER_NODE, _MOST_GPUS = 8, 256
 
 
-def find_mends(estimate: Estimate) -> Changes | None:
+def find_mends(estimate: Estimate) -> Overrides | None:
     """Few changes that make every phase fit, on as few GPUs as will do. None of them changes what is learnt."""
 
-    def shortfall(changes: Changes) -> float:
-        if any(rank_contradictions(config := _changed(estimate.config, changes))):
+    def shortfall(changes: Overrides) -> float:
+        if any(rank_contradictions(config := overridden(estimate.config, changes))):
             return math.inf
         trial = Estimate(config, estimate.size, estimate.longest, estimate.room)
         return sum(phase.shortfall for phase in trial.phases())
 
     for gpus in _gpu_counts(estimate.config):
         changes, left = gpus, shortfall(gpus)
-        for key, value in _candidates(_changed(estimate.config, gpus), estimate):
+        for key, value in _candidates(overridden(estimate.config, gpus), estimate):
             if left and (after := shortfall(changes | {key: value})) < left:
                 changes, left = changes | {key: value}, after
         if not left:
@@ -38,16 +35,8 @@ def find_mends(estimate: Estimate) -> Changes | None:
     return None
 
 
-def _changed(config: Config, changes: Changes) -> Config:
-    config = copy.deepcopy(config)
-    for key, value in changes.items():
-        *sections, name = key.split(".")
-        setattr(functools.reduce(getattr, sections, config), name, value)
-    return config
-
-
-def _gpu_counts(config: Config) -> Iterator[Changes]:
-    changes: Changes = {}
+def _gpu_counts(config: Config) -> Iterator[Overrides]:
+    changes: Overrides = {}
     yield changes
     per_node, nodes = config.trainer.n_gpus_per_node or 1, config.trainer.nnodes
     while config.trainer.device == "cuda" and 2 * per_node * nodes <= _MOST_GPUS:
@@ -63,11 +52,13 @@ def _candidates(config: Config, estimate: Estimate) -> Iterator[tuple[str, Any]]
     actor, rollout = config.worker.actor, config.worker.rollout
     divisors = [size for size in range(2, _GPUS_PER_NODE + 1) if (config.trainer.n_gpus_per_node or 1) % size == 0]
     yield "worker.actor.model.enable_gradient_checkpointing", True
+    yield "worker.actor.model.checkpointed_layers", estimate.size.decoder.layers
     smaller_packs = list(_smaller_packs(config, estimate.longest.prompt + config.data.max_response_length))
     yield from smaller_packs
     for role in ("actor", "ref"):
         yield f"worker.{role}.fsdp.enable_full_shard", True
         yield f"worker.{role}.fsdp.fsdp_size", -1
+    yield "worker.offload_interval", "update"
     yield "worker.ref.offload.offload_params", True
     yield "worker.actor.offload.offload_optimizer", True
     yield "worker.actor.offload.offload_params", True

@@ -1,54 +1,19 @@
 """What the data hold, and one prompt as the model sees it."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from easyr1.config.schema import DataConfig
-from easyr1.data.dataset import TaskSet
-from easyr1.data.lengths import prompt_length
 from easyr1.data.prompts import RowError, build_prompt
+from easyr1.memory.survey import Survey
 from easyr1.messages import UserError
 from easyr1.models.prompt_format import PromptFormat
-from easyr1.preflight.activations import Longest
 from easyr1.preflight.text import counted, printable
 from easyr1.records import Task
 
-MOST_MEASURED = 2000  # rows of a set. The scan has seen them all, but tokenises only those near the limit.
 _DROPS_SHOWN, _MOST_CHARACTERS = 3, 4000
-
-
-def spread_over(tasks: TaskSet, most: int) -> list[Task]:
-    count = min(most, len(tasks))
-    return [tasks[index * len(tasks) // count] for index in range(count)]
-
-
-@dataclass(frozen=True)
-class Survey:
-    tasks: TaskSet
-    lengths: list[int]
-    media_tokens: list[int]
-    kinds: Counter[str]
-
-    @classmethod
-    def of(cls, tasks: TaskSet, prompt_format: PromptFormat) -> "Survey":
-        rows = [(task.messages, [ref.shape for ref in task.media]) for task in spread_over(tasks, MOST_MEASURED)]
-        return cls(
-            tasks,
-            [prompt_length(messages, shapes, prompt_format) for messages, shapes in rows],
-            [sum(map(prompt_format.media_tokens, shapes)) for _, shapes in rows],
-            Counter(shape.kind for _, shapes in rows for shape in shapes),
-        )
-
-    def longest(self, data: DataConfig) -> Longest:
-        """A row that was not measured may be at the limit."""
-        prompt, media = max(self.lengths), max(self.media_tokens)
-        if len(self.lengths) == len(self.tasks):
-            return Longest(prompt, media)
-        return Longest(data.max_prompt_length, media * data.max_prompt_length // prompt)
 
 
 def describe_set(name: str, survey: Survey, data: DataConfig) -> Iterator[str]:

@@ -49,6 +49,8 @@ def describe_passes(config: Config) -> Iterator[str]:
     hand = f"{actor.ulysses_size}-{worker} Ulysses group" if actor.ulysses_size > 1 else worker
     budget = Budget.of(config, training=True)
     holds = counted(int(budget.tokens), "token") if actor.dynamic_batching else f"{int(budget.responses)} responses"
+    if actor.dynamic_batching and actor.max_tokens_per_pack == "auto" and config.trainer.device == "cuda":
+        holds = "as many tokens as the Memory section chooses"
     each = counted(math.ceil(actor.global_batch_size / hands), "prompt")
     share = f"Each of {counted(hands, hand)} takes about" if hands > 1 else f"The one {hand} takes"
     yield f"{share} {each} of an optimizer step, in passes of up to {holds}."

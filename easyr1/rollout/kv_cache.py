@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from easyr1.models.attention import PackedLayout, Segment
+from easyr1.models.attention import Segment, packed_layout
 
 _GROWTH = 128  # tokens by which the responses' room grows at least
 
@@ -123,10 +123,10 @@ def _partial_attention(query: Tensor, cache: Tensor, scale: float, padding: Tens
 class PrefillLayout:
     """Runs packed prompts, and leaves their keys and values in the cache."""
 
-    def __init__(self, cache: SharedPromptCache, first_prompt: int, lengths: list[int]) -> None:
+    def __init__(self, cache: SharedPromptCache, first_prompt: int, lengths: list[int], kernel: str) -> None:
         self.cache = cache
         device = cache.shape.device
-        self.packed = PackedLayout([Segment(length) for length in lengths], device)
+        self.packed = packed_layout([Segment(length) for length in lengths], kernel, device)
         self.prompt = (first_prompt + torch.repeat_interleave(torch.tensor(lengths))).to(device)
         self.place = torch.cat([torch.arange(length) for length in lengths]).to(device)
 

@@ -173,7 +173,7 @@ class SharedPromptEngine(EmbeddedEngine):
             slots = torch.tensor(np.flatnonzero(np.isin(ids, self.format.feature_ids)), device=self.device)
             features = self.tower.features(spans, self.device)
         positions = torch.tensor(np.concatenate([prompt.positions for prompt in prompts], axis=1), device=self.device)
-        layout = PrefillLayout(cohort.cache, first, [len(prompt.ids) for prompt in prompts])
+        layout = PrefillLayout(cohort.cache, first, [len(prompt.ids) for prompt in prompts], self.adapter.kernel)
         embeddings = self.model.get_input_embeddings()(torch.tensor(ids, device=self.device))
         hidden = self.adapter.hidden_states(embeddings, positions, slots, features, layout)
         cohort.prefilled += hidden[(ends - 1).tolist()]

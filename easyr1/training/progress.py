@@ -26,8 +26,9 @@ class KeepsFiles(Protocol):
 
 
 class Progress:
-    def __init__(self, saver: Saver, parts: dict[str, Stateful], tracker: Any, fingerprints: dict[str, str]) -> None:
-        self.saver, self.parts, self.tracker, self.fingerprints = saver, parts, tracker, fingerprints
+    def __init__(self, saver: Saver, parts: dict[str, Stateful], tracker: Any, facts: dict[str, Any]) -> None:
+        """`facts` go into every checkpoint as they are."""
+        self.saver, self.parts, self.tracker, self.facts = saver, parts, tracker, facts
         self.finish(0)
 
     def resume(self, start: Start) -> None:
@@ -59,7 +60,7 @@ class Progress:
         return self.step > self.saver.last_step and (last or self.saver.is_due(self.step))
 
     def save(self, prune: bool = True) -> None:
-        facts = {"validated": self.validated, "score": self.score, "fingerprints": self.fingerprints}
+        facts = self.facts | {"validated": self.validated, "score": self.score}
         self.saver.save(
             self.step, self._state | facts | {"tracker": self.tracker.state_dict()}, self.score, self._writers, prune
         )

@@ -6,7 +6,8 @@ from pathlib import Path
 from easyr1.checkpoint.description import model_fingerprint
 from easyr1.checkpoint.run_folder import RunFolder
 from easyr1.cluster.executor import WorkerLost
-from easyr1.cluster.starting import cluster_for, started_workers
+from easyr1.cluster.phases import OutOfMemory
+from easyr1.cluster.starting import Cluster
 from easyr1.cluster.worker import WorkerSpec
 from easyr1.config.schema import LOSSES, Config
 from easyr1.data.dataset import load_datasets
@@ -18,6 +19,7 @@ from easyr1.tracking.tracker import Tracker
 from easyr1.training.assembly import Assembly
 from easyr1.training.interrupts import Interrupted
 from easyr1.training.loop import Loop
+from easyr1.training.memory_plan import MemoryPlan
 from easyr1.training.progress import Progress
 from easyr1.training.resuming import announce, choose_start
 from easyr1.training.saving import Saver
@@ -59,6 +61,7 @@ class Run:
         self.fingerprints = {"model": model_fingerprint(local_folder(actor.model.model_path))}
         if not config.trainer.val_only:
             self.fingerprints["data"] = self.datasets.train.fingerprint
+        self.memory_plan = MemoryPlan(config, self.format, self.datasets.train)
         self.saver: Saver | None = None
 
     @property
@@ -68,10 +71,15 @@ class Run:
     def to_the_end(self) -> Path:
         """Returns the trained model's folder, or the run's with `val_only`."""
         config, restarts = self.config, 0
-        with cluster_for(config):
+        with Cluster(self.spec) as cluster:
             while True:
                 try:
-                    return self._attempt(config)
+                    return self._attempt(config, cluster)
+                except OutOfMemory as error:
+                    self.interrupts.check()
+                    if not self.memory_plan.shrink(error):
+                        raise
+                    log.warning(f"{str(error).split('. ')[0]}. Restarting the workers with a smaller memory plan.")
                 except WorkerLost as error:
                     self.interrupts.check()
                     if (restarts := restarts + 1) > config.trainer.max_restarts:
@@ -81,28 +89,33 @@ class Run:
                     latest = dataclasses.replace(config.trainer, load_checkpoint_path=None, find_last_checkpoint=True)
                     config = dataclasses.replace(config, trainer=latest)
 
-    def _attempt(self, config: Config) -> Path:
+    def _attempt(self, config: Config, cluster: Cluster) -> Path:
         trainer = config.trainer
         start = choose_start(config, self.folder, self.fingerprints)
         resumed_step = start.checkpoint.step if start and start.in_place else None
-        with started_workers(self.spec) as workers:
+        workers = cluster.fresh_workers()
+        if not trainer.val_only:
+            log.info(workers.fast_paths())
+        self.memory_plan.settle(workers, start.state.get("memory_plan") if start else None)
+        if start:
+            foreign = start.checkpoint.state is None
+            announce(start, workers.restore(start.checkpoint.path, foreign), trainer.val_only)
+        logs = start.state.get("tracker") if start else None
+        with Tracker(config, self.folder.path, self.total_steps, resumed_step, logs) as tracker:
+            self.saver = saver = Saver(config, self.folder, workers)
+            parts = self.assembly.parts(workers, tracker, self.datasets.train, self.total_steps)
+            facts = {"fingerprints": self.fingerprints, "memory_plan": self.memory_plan.state_dict()}
+            progress = Progress(saver, parts.stateful, tracker, facts)
             if start:
-                foreign = start.checkpoint.state is None
-                announce(start, workers.restore(start.checkpoint.path, foreign), trainer.val_only)
-            logs = start.state.get("tracker") if start else None
-            with Tracker(config, self.folder.path, self.total_steps, resumed_step, logs) as tracker:
-                self.saver = saver = Saver(config, self.folder, workers)
-                parts = self.assembly.parts(workers, tracker, self.datasets.train, self.total_steps)
-                progress = Progress(saver, parts.stateful, tracker, self.fingerprints)
-                if start:
-                    progress.resume(start)
-                loop = Loop(config, self.total_steps, *parts[:4], self.datasets.validation, progress)
-                if trainer.val_only:
-                    with parts.source.running(progress.step):
-                        loop.validate(progress.step)
-                    return self.folder.path
-                self._train(loop, progress)
-        return saver.export()  # with the workers gone, and their memory free
+                progress.resume(start)
+            loop = Loop(config, self.total_steps, *parts[:4], self.datasets.validation, progress)
+            if trainer.val_only:
+                with parts.source.running(progress.step):
+                    loop.validate(progress.step)
+                return self.folder.path
+            self._train(loop, progress)
+        cluster.end_workers()
+        return saver.export()  # with their memory free
 
     def _train(self, loop: Loop, progress: Progress) -> None:
         if progress.step >= self.total_steps:

@@ -37,10 +37,9 @@ class Updater:
         sums: dict[str, float] = defaultdict(float)
         norms, packed_tokens, flops = [], 0, 0.0
         with watch(f"update_{role}"):
-            for each in mini_batches * epochs:
-                result = self.workers.update(
-                    each.trunks, each.totals, role, lr, step in self.config.trainer.profile_steps
-                )
+            for number, each in enumerate(mini_batches * epochs, 1):
+                profile, last = step in self.config.trainer.profile_steps, number == epochs * len(mini_batches)
+                result = self.workers.update(each.trunks, each.totals, role, lr, profile, ends_step=last)
                 after_each(each.trunks, result.scores)
                 packed_tokens, flops = packed_tokens + result.packed_tokens, flops + result.flops
                 if self._was_applied(result.grad_norm):
@@ -48,11 +47,14 @@ class Updater:
                     for name, value in result.metrics.items():
                         sums[name if "/" in name else f"{role}/{name}"] += value
         unshared = epochs * sum(trunk.unshared_tokens for each in mini_batches for trunk in each.trunks)
+        whose = "" if role == "actor" else f"{role}_"
         return {
             **{name: total / len(norms) for name, total in sums.items()},
             **({f"{role}/grad_norm": float(np.mean(norms))} if norms else {}),
             f"{role}/lr": lr,
             f"{role}/skipped_updates": epochs * len(mini_batches) - len(norms),
+            f"perf/{whose}compiled_layers": result.compiled_layers,
+            f"perf/{whose}checkpointed_layers": result.checkpointed_layers,
             "perf/shared_token_share": 1 - packed_tokens / unshared,
             f"perf/tflops_{role}": flops / watch.seconds[f"update_{role}"] / self.config.learner_ranks / 1e12,
         }

@@ -3,30 +3,43 @@
 import pytest
 import torch
 
+from easyr1.learner.fast_paths import check_kernel
 from easyr1.models import attention, kernels
 from easyr1.models.head import ChunkedHead, Distribution, HeadInput, score_logits
+from tests.support.timing import beside_plain
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
 
 
-@pytest.mark.parametrize("head_dim", [32, 64, 128])
+@pytest.mark.parametrize(("head_dim", "causal"), [(32, True), (64, True), (128, True), (72, False), (80, False)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_torch_varlen_attention(monkeypatch, dtype, head_dim):
-    monkeypatch.setattr(kernels, "_installed_kernel", kernels._torch_kernel)
-    assert kernels.varlen_kernel(CUDA, dtype).name == "torch varlen"
-    attention.check_kernel(CUDA, dtype, head_dim)
+def test_torch_varlen_attention(dtype, head_dim, causal):
+    assert kernels.built_in_kernel(CUDA, dtype) == kernels.TORCH
+    check_kernel(kernels.TORCH, CUDA, dtype, head_dim, causal)
 
 
-def test_flash_attn():
-    pytest.importorskip("flash_attn")
-    assert kernels.varlen_kernel(CUDA, torch.bfloat16).name == "flash-attn"
-    attention.check_kernel(CUDA, torch.bfloat16, 128)
+@pytest.mark.parametrize("kernel", kernels.KERNELS)
+def test_an_attention_kernel(kernel, record_property):
+    """Timed on a prompt of 16,000 tokens with 8 responses of 1,000, beside SDPA."""
+    if kernel not in kernels.suitable_kernels(CUDA, torch.bfloat16):
+        pytest.skip("not installed, or not made for this card")
+    check_kernel(kernel, CUDA, torch.bfloat16, 128, causal=True)
+    check_kernel(kernel, CUDA, torch.bfloat16, 80, causal=False)
+    segments = [attention.Segment(16000), *[attention.Segment(1000, 0)] * 8]
+    qkv = [torch.randn(24000, heads, 128, device=CUDA).bfloat16().requires_grad_() for heads in (8, 2, 2)]
+
+    def passes(name):
+        layout = attention.packed_layout(segments, name, CUDA)
+        return lambda: layout.attend(0, *qkv, 0.1).sum().backward()
+
+    record_property("figure", beside_plain(passes(kernel), passes(kernels.SDPA)))
 
 
-def test_sdpa_attention_in_fp32():
-    assert kernels.varlen_kernel(CUDA, torch.float32) is None
-    attention.check_kernel(CUDA, torch.float32, 64)
+@pytest.mark.parametrize("causal", [False, True])
+def test_sdpa_attention_in_fp32(causal):
+    assert kernels.built_in_kernel(CUDA, torch.float32) == kernels.SDPA
+    check_kernel(kernels.SDPA, CUDA, torch.float32, 64, causal)
 
 
 def head_inputs(tokens):

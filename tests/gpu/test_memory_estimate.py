@@ -30,6 +30,8 @@ CASES = {
         f"{ACTOR}model.freeze_vision_tower=true",
         f"{ACTOR}model.enable_gradient_checkpointing=false",
     ],
+    "compiled, 5 layers checkpointed": [f"{ACTOR}use_torch_compile=true", f"{ACTOR}model.checkpointed_layers=5"],
+    "compiled, none checkpointed": [f"{ACTOR}use_torch_compile=true", f"{ACTOR}model.checkpointed_layers=0"],
     "bf16 with offload, compiled": [
         f"{ACTOR}fsdp.torch_dtype=bf16",
         f"{ACTOR}optim.strategy=adamw_bf16",

@@ -22,9 +22,11 @@ OFFLOAD = [
     f"worker.{key}=true"
     for key in ("actor.offload.offload_params", "actor.offload.offload_optimizer", "ref.offload.offload_params")
 ]
+EACH_STEP = "worker.offload_interval=step"
 SETTINGS = {
     "defaults": [],
-    "offload between phases": [EAGER, *OFFLOAD, "worker.actor.model.freeze_vision_tower=true"],
+    "offload between phases": [EAGER, *OFFLOAD, EACH_STEP, "worker.actor.model.freeze_vision_tower=true"],
+    "offload that memory makes needless": [EAGER, *OFFLOAD],
     "cpu offload": [
         EAGER,
         "worker.actor.fsdp.enable_cpu_offload=true",
@@ -32,7 +34,13 @@ SETTINGS = {
         "worker.actor.max_tokens_per_pack=200",
     ],
     "lora": [EAGER, "worker.actor.model.lora.rank=8", "algorithm.kl_penalty=full"],
-    "pure bf16": [EAGER, *OFFLOAD, "worker.actor.fsdp.torch_dtype=bf16", "worker.actor.optim.strategy=adamw_bf16"],
+    "pure bf16": [
+        EAGER,
+        *OFFLOAD,
+        "worker.offload_interval=update",
+        "worker.actor.fsdp.torch_dtype=bf16",
+        "worker.actor.optim.strategy=adamw_bf16",
+    ],
     "fp16": [EAGER, "worker.actor.fsdp.mp_param_dtype=fp16", "worker.rollout.dtype=fp16"],
     "zero-2, top-p": [EAGER, "worker.actor.fsdp.enable_full_shard=false", "worker.rollout.top_p=0.95"],
     "plain path": [EAGER, "worker.actor.padding_free=false"],
@@ -58,7 +66,11 @@ def test_an_agent_trains_and_resumes(project, mode, record_property, caplog):
     folder = project("qwen3_vl")
     (folder.folder / "hint.jinja").write_text("{{ answer }}")
     settings = {
-        "ppo": ["algorithm.adv_estimator=gae", "worker.critic.offload={offload_params: true, offload_optimizer: true}"],
+        "ppo": [
+            "algorithm.adv_estimator=gae",
+            EACH_STEP,
+            "worker.critic.offload={offload_params: true, offload_optimizer: true}",
+        ],
         "webrl": ["algorithm.adv_estimator=webrl", "algorithm.webrl={success_threshold: 0.15, replay_low: 0}"],
         "sdar": ["algorithm.sdar={enable: true, hint_template: hint.jinja}"],
     }[mode]
@@ -70,10 +82,33 @@ def test_an_agent_trains_and_resumes(project, mode, record_property, caplog):
     assert "Resuming from step 2" in caplog.text and "Restarting" not in caplog.text
 
 
+GREEDY_LOSS = """
+import os, torch
+
+def loss(inputs):
+    '''In its third call, it asks for more memory than any card has.'''
+    calls = os.path.join(os.environ["CALLS"], "calls")
+    with open(calls, "a") as file:
+        file.write(".")
+    if os.path.getsize(calls) == 3:
+        torch.empty(2**42, device=inputs.log_probs.device)
+    return -inputs.advantages * inputs.log_probs
+"""
+
+
+def test_an_overflow_restarts_with_a_smaller_plan(project, monkeypatch, caplog):
+    folder = project("qwen2_5_vl", rows=MIXED_ROWS, frame_lists=True)
+    (folder.folder / "loss.py").write_text(GREEDY_LOSS)
+    monkeypatch.setenv("CALLS", str(folder.folder))
+    run = folder.train(*ON_GPU, EAGER, *OFFLOAD, "worker.actor.loss_type=loss.py:loss", "trainer.max_steps=4")
+    assert "smaller memory plan" in caplog.text and "Resuming from step 2" in caplog.text
+    assert run.series("perf/checkpointed_layers") == [0, 0, 2, 2]
+
+
 def test_two_gpus_under_ray(project):
     pytest.importorskip("ray")
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     folder = project("qwen3_vl", rows=MIXED_ROWS, frame_lists=True)
-    run = folder.command(*ON_GPU, *OFFLOAD, "trainer.n_gpus_per_node=2", "trainer.max_steps=4")
+    run = folder.command(*ON_GPU, *OFFLOAD, EACH_STEP, "trainer.n_gpus_per_node=2", "trainer.max_steps=4")
     assert max(run.series("rollout/logprob_gap_mean")) < 0.05

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from easyr1.learner.objective import Totals
-from easyr1.preflight.activations import Longest
-from easyr1.preflight.memory import Estimate
-from easyr1.preflight.model_size import size_up
+from easyr1.memory.activations import Longest
+from easyr1.memory.estimate import Estimate
+from easyr1.memory.model_size import size_up
 from easyr1.records import Branch, LocalPixels, MediaShape, Medium, Size, Trunk
 
 

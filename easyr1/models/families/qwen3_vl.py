@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import vision_utils
 
 from easyr1.models.families.qwen_vl import QwenAdapter, QwenFormat
 from easyr1.models.prompt_format import PromptFormat, video_metadata
+from easyr1.models.transfers import to_device
 from easyr1.records import MediaShape
 
 
@@ -45,7 +47,23 @@ class Qwen3Adapter(QwenAdapter):
         # Side by side, the deep-stack features are cached, gathered and sliced with the main ones.
         return torch.cat([output.pooler_output, *output.deepstack_features], dim=1)
 
-    def decoder_arguments(self, tokens: int, slots: Tensor, features: Tensor) -> dict[str, Any]:
-        mask = torch.zeros(tokens, dtype=torch.bool, device=slots.device).index_fill(0, slots, True)
+    def install_attention(self) -> None:
+        super().install_attention()
+        # transformers adds the features under a mask, and indexing by a mask waits for the device.
+        self.decoder._deepstack_process = lambda hidden, slots, features: hidden.index_add(1, slots, features[None])
+
+    def decoder_arguments(self, slots: Tensor, features: Tensor) -> dict[str, Any]:
         deep_stack = features.split(self.decoder.config.hidden_size, dim=1)[1:]
-        return {"visual_pos_masks": mask[None], "deepstack_visual_embeds": list(deep_stack)}
+        return {"visual_pos_masks": slots, "deepstack_visual_embeds": list(deep_stack)}
+
+    def tower_layout(self, grids: Tensor, device: torch.device) -> dict[str, Any]:
+        tower = self.tower
+        places, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+            grids,
+            tower.num_grid_per_side,
+            tower.interpolation_mode,
+            tower.interpolation_align_corners,
+            self.format.merge,
+        )
+        learned_positions = {"interp_indices": to_device(places, device), "interp_weights": to_device(weights, device)}
+        return super().tower_layout(grids, device) | learned_positions

@@ -1,18 +1,22 @@
 """Qwen2-VL and Qwen2.5-VL: native resolution, and rotary positions in time, height and width."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import vision_utils
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from easyr1.models.adapter import Adapter, Span
+from easyr1.models.alignment import align_products, embed_patches
 from easyr1.models.attention import TOWER_ATTENTION
-from easyr1.models.kernels import varlen_kernel
 from easyr1.models.prompt_format import PromptError, PromptFormat, channels_first, video_metadata
+from easyr1.models.transfers import to_device
+from easyr1.models.varlen import Varlen
 from easyr1.records import MediaKind, MediaShape, Prompt, Size
 
 Grid = tuple[int, int, int]  # time, height, width
@@ -118,10 +122,19 @@ class QwenAdapter(Adapter):
     def patches_per_token(self) -> int:
         return self.format.merge**2
 
-    def install_attention(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().install_attention(device, dtype)
-        if varlen_kernel(device, dtype):  # otherwise the tower loops over its windows
-            self.model.model.visual.config._attn_implementation = TOWER_ATTENTION
+    @property
+    def tower(self) -> Any:
+        return self.model.model.visual
+
+    @property
+    def tower_blocks(self) -> nn.ModuleList:
+        return self.tower.blocks
+
+    def speed_up_tower(self) -> None:
+        self.fast_tower = True
+        self.tower.config._attn_implementation = TOWER_ATTENTION
+        self.tower.patch_embed.forward = partial(embed_patches, self.tower.patch_embed.proj)
+        align_products(self.tower)
 
     def pieces(self, shape: MediaShape) -> int:
         return self.format.grid(shape)[0]  # the tower never attends across time
@@ -131,14 +144,36 @@ class QwenAdapter(Adapter):
         return height * width
 
     def encode(self, spans: Sequence[Span]) -> Tensor:
-        tower = self.model.model.visual
-        weight, step = next(tower.parameters()), self.format.frame_multiple
+        weight, step = next(self.tower.parameters()), self.format.frame_multiple
         inputs = []
         for medium, start, stop in spans:
             frames = channels_first(medium.pixels.get()[start * step : stop * step], weight.device)
             inputs.append(self.format.patches(medium.shape.kind, frames))
         patches, grids = (torch.cat(each) for each in zip(*inputs, strict=True))
-        return self.tower_features(tower(patches.to(weight.dtype), grid_thw=grids.to(weight.device)))
+        if self.fast_tower:
+            layout = self.tower_layout(grids, weight.device)
+        else:
+            grids, layout = grids.to(weight.device), {}
+        return self.tower_features(self.tower(patches.to(weight.dtype), grid_thw=grids, **layout))
+
+    def tower_layout(self, grids: Tensor, device: torch.device) -> dict[str, Any]:
+        """All that the tower derives from the grids, worked out on the host. It would read them back from the device.
+
+        Its blocks pass `cu_seqlens` on to our attention untouched, so a whole `Varlen` travels under that name.
+        """
+        merge, vision = self.format.merge, self.tower.config
+        frames = vision_utils.get_vision_cu_seqlens(grids)
+        layout = {
+            "position_ids": to_device(vision_utils.get_vision_position_ids(grids, merge), device),
+            "cu_seqlens": Varlen.of_windows(frames.numpy(), self.kernel, device),
+            "max_seqlen": 0,  # unused, but the tower would compute it if it were missing
+        }
+        if window := getattr(vision, "window_size", None):  # Qwen2.5-VL
+            order, windows = vision_utils.get_vision_window_index(grids, merge, window, vision.patch_size)
+            layout["window_index"] = to_device(order, device)
+            layout["cu_window_seqlens"] = Varlen.of_windows(windows.numpy(), self.kernel, device)
+            layout["max_window_seqlen"] = 0
+        return layout
 
     def tower_features(self, output: Any) -> Tensor:
         return output.pooler_output

@@ -3,16 +3,21 @@
 import math
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.smolvlm import processing_smolvlm as layout
 
 from easyr1.models.adapter import Adapter, Span
+from easyr1.models.alignment import align_products, embed_patches
+from easyr1.models.attention import TOWER_ATTENTION
 from easyr1.models.prompt_format import PromptFormat, channels_first
+from easyr1.models.transfers import CPU, to_device
+from easyr1.models.varlen import Varlen
 from easyr1.records import MediaKind, MediaShape, Message, Prompt, Size
 
 
@@ -76,13 +81,13 @@ class SmolFormat(PromptFormat):
         edge = self.longest_edge if tiled else self.tile
         return {"do_resize": False, "do_image_splitting": tiled, "size": {"longest_edge": edge}}
 
-    def tiles(self, shape: MediaShape, frames: np.ndarray, device: torch.device | None = None) -> Tensor:
+    def tiles(self, shape: MediaShape, frames: np.ndarray, device: torch.device = CPU) -> Tensor:
         """Normalised [tiles, 3, side, side], from uint8 [frames, height, width, 3]."""
         images = self.processor.image_processor
         if any(self.tiling(shape)):
             options = self._processor_options(shape) | {"return_tensors": "pt", "do_pad": False}
-            return images(images=[[Image.fromarray(frames[0])]], **options)["pixel_values"][0].to(device)
-        mean, std = (torch.tensor(each, device=device)[:, None, None] for each in (images.image_mean, images.image_std))
+            return to_device(images(images=[[Image.fromarray(frames[0])]], **options)["pixel_values"][0], device)
+        mean, std = to_device(torch.tensor([images.image_mean, images.image_std]), device)[:, :, None, None]
         return (channels_first(frames, device) * images.rescale_factor - mean) / std
 
     def model_inputs(self, prompt: Prompt) -> dict[str, Tensor]:
@@ -112,6 +117,19 @@ class SmolAdapter(Adapter):
     def patches_per_token(self) -> int:
         return self.model.config.scale_factor**2
 
+    @property
+    def tower(self) -> Any:
+        return self.model.model.vision_model
+
+    @property
+    def tower_blocks(self) -> nn.ModuleList:
+        return self.tower.encoder.layers
+
+    def speed_up_tower(self) -> None:
+        self.fast_tower = True
+        self.tower.config._attn_implementation = TOWER_ATTENTION
+        align_products(self.tower)
+
     def pieces(self, shape: MediaShape) -> int:
         return shape.frames
 
@@ -119,11 +137,32 @@ class SmolAdapter(Adapter):
         return (math.prod(self.format.tiling(shape)) + 1) * self.format.processor.image_seq_len
 
     def encode(self, spans: Sequence[Span]) -> Tensor:
-        body = self.model.model
-        weight = next(body.vision_model.parameters())
+        weight = next(self.tower.parameters())
         tiles = [
             self.format.tiles(medium.shape, medium.pixels.get()[start:stop], weight.device)
             for medium, start, stop in spans
         ]
-        hidden = body.vision_model(pixel_values=torch.cat(tiles).to(weight.dtype)).last_hidden_state
-        return body.connector(hidden).flatten(0, 1)
+        pixels = torch.cat(tiles).to(weight.dtype)
+        hidden = self._packed_tower(pixels) if self.fast_tower else self.tower(pixel_values=pixels).last_hidden_state
+        return self.model.model.connector(hidden).flatten(0, 1)
+
+    def _packed_tower(self, pixels: Tensor) -> Tensor:
+        """The tower on all tiles end to end, so that one graph serves any number. Returns [tiles, patches, width]."""
+        embeddings, side = self.tower.embeddings, self.tower.patch_size
+        patches = pixels.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
+        hidden = embed_patches(embeddings.patch_embedding, patches).unflatten(0, (len(pixels), -1))
+        hidden = hidden + embeddings.position_embedding(self._patch_positions)
+        windows = Varlen.of_windows(np.arange(len(pixels) + 1) * hidden.shape[1], self.kernel, pixels.device)
+        encoded = self.tower.encoder(hidden.flatten(0, 1)[None], attention_mask=windows).last_hidden_state
+        return self.tower.post_layernorm(encoded).view(hidden.shape)
+
+    @cached_property
+    @torch.no_grad()
+    def _patch_positions(self) -> Tensor:
+        """[1, patches], the same for every tile. transformers rounds them in the model's dtype, so it is asked once."""
+        embeddings, tile, seen = self.tower.embeddings, self.format.tile, []
+        blank = embeddings.patch_embedding.weight.new_zeros(1, 3, tile, tile)
+        whole = blank.new_ones(1, tile // self.tower.patch_size, tile // self.tower.patch_size, dtype=torch.bool)
+        with embeddings.position_embedding.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+            embeddings(blank, whole)
+        return seen[0]

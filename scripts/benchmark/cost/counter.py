@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from benchmark.cost.counts import Counts
+from easyr1.models import ulysses, varlen
 
 GPU = torch.device("meta")
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm"}
@@ -25,6 +26,7 @@ _FILLS = {"fill_", "zero_", "zeros_like", "ones_like", "full_like", "new_zeros",
 _OVERWRITES = {"copy_", "_foreach_copy_"}
 _SIZED_BY_VALUES = {"nonzero", "unique_consecutive", "masked_select", "repeat_interleave", "_local_scalar_dense"}
 _MOST_KNOWN_ELEMENTS = 2**21
+_CUSTOM_OPS = {"attention": varlen.forward, "attention_backward": varlen.backward, "all_to_all": ulysses.all_to_all}
 
 
 class Counter(TorchDispatchMode):
@@ -77,6 +79,9 @@ class Counter(TorchDispatchMode):
         if detect_fake_mode():  # DTensor is working out a result's shape
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
+        if func.namespace == "easyr1":  # our custom ops cost what they do inside
+            with self:
+                return _CUSTOM_OPS[name](*args, **kwargs)
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         if not any(each.is_meta for each in inputs) and kwargs.get("device") != GPU:
             return func(*args, **kwargs)

@@ -27,10 +27,11 @@ from benchmark.cost.counts import Counts
 
 
 def counting_backend(counter: Counter):
-    def backend(graph: fx.GraphModule, inputs: list, options: dict | None = None):
+    def backend(graph: fx.GraphModule, inputs: list, options: dict):
+        options = options | {"joint_graph_constant_folding": False}  # it takes every meta tensor for a constant
         # Inductor's own decompositions and partitioner make the forward and backward graphs.
         with torch._functorch.config.patch(enable_autograd_cache=False):
-            return compile_fx(graph, inputs, partial(CountedGraph, counter, options or {}), config_patches=options)
+            return compile_fx(graph, inputs, partial(CountedGraph, counter, options), config_patches=options)
 
     return backend
 
@@ -38,10 +39,9 @@ def counting_backend(counter: Counter):
 class CountedGraph:
     """A forward or backward graph. Every layer calls it with the same shapes, so each set of shapes is counted once."""
 
-    _boxed_call = True
-
     def __init__(self, counter: Counter, options: dict, graph: fx.GraphModule, *_: object, **__: object) -> None:
         self.counter, self.options, self.graph = counter, options, graph
+        self._boxed_call = True  # it takes its inputs as one list
         self.fused: dict[tuple, Counts] = {}
         self.known: dict[tuple, tuple[Counts, tuple]] = {}
 
@@ -61,7 +61,7 @@ class CountedGraph:
 
 
 def _fresh(tensor: Tensor) -> Tensor:
-    if tensor.is_cpu:
+    if not tensor.is_floating_point():  # the layout, on its way to the backward graph
         return tensor
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=GPU)
 

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -17,41 +16,35 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmark.cost.counter import GPU, Counter
 from benchmark.cost.fused import counting_backend
 from easyr1.config.schema import Config
-from easyr1.learner import loading, sharding
+from easyr1.learner import fast_paths, loading, sharding
 from easyr1.learner.ranks import Ranks
-from easyr1.models import attention, head, kernels
-from easyr1.models.families import qwen_vl
-from easyr1.preflight.cards import named_card
+from easyr1.memory.cards import named_card
+from easyr1.models import compiling, head, kernels, layer_stack
 
 H100_BYTES = named_card("H100").bytes
 
 
 @contextmanager
 def meta_gpu(config: Config) -> Iterator[tuple[Ranks, Counter]]:
+    sys.modules["torch.meta"] = torch.cpu  # where torch looks for a device's streams and events. These do nothing.
     counter = Counter()
-    compile_for_real = torch.compile
-
-    def compile_for_counting(function, **options):
-        return compile_for_real(function, **options | {"backend": counting_backend(counter)})
-
-    kernel = kernels.VarlenKernel("counted", lambda *arguments: _Attention.apply(counter, *arguments))
     patches = [
-        mock.patch.object(torch, "meta", torch.cpu, create=True),  # streams and events that do nothing
-        mock.patch.dict(sys.modules, {"torch.meta": torch.cpu}),
+        mock.patch.object(torch, "meta", torch.cpu, create=True),
         mock.patch.object(_fully_shard, "_get_device_from_mesh", lambda _: GPU),
         mock.patch.object(FSDPParamGroup, "_validate_no_meta_params"),
         mock.patch.object(torch, "tensor", _through_the_host(torch.tensor)),
         mock.patch.object(torch, "as_tensor", _through_the_host(torch.as_tensor)),
-        mock.patch.object(torch, "compile", compile_for_counting),
+        mock.patch.object(torch, "equal", lambda *_: True),  # the reference's frozen tower is the actor's
         mock.patch.object(loading, "_fill"),
-        mock.patch.object(attention, "varlen_kernel", lambda *_: kernel),
-        mock.patch.object(qwen_vl, "varlen_kernel", lambda *_: kernel),
-        mock.patch("easyr1.learner.learner.check_kernel"),
-        mock.patch("torch.equal", lambda *_: True),
-        mock.patch.object(
-            sharding.psutil, "virtual_memory", lambda: SimpleNamespace(total=H100_BYTES * config.world_size)
-        ),
+        mock.patch.object(compiling, "BACKEND", counting_backend(counter)),
+        mock.patch.object(sharding, "card_memory", lambda _: H100_BYTES),
         mock.patch.dict(head._CHUNK_ELEMENTS, meta=head._CHUNK_ELEMENTS["cuda"]),
+        mock.patch.dict(kernels.KERNELS, {kernels.TORCH: _CountedKernel(counter)}),
+        mock.patch.object(fast_paths, "suitable_kernels", lambda *_: [kernels.TORCH]),
+        # There are no values to compare, so the start-up checks are taken to pass.
+        mock.patch.object(fast_paths, "_passes_everywhere", lambda *_: True),
+        mock.patch.object(fast_paths, "Probe"),
+        mock.patch.object(layer_stack, "BUILD_ERRORS", ()),  # a fallback would count the wrong code
     ]
     with ExitStack() as stack:
         for patch in patches:
@@ -60,7 +53,6 @@ def meta_gpu(config: Config) -> Iterator[tuple[Ranks, Counter]]:
         stack.callback(dist.destroy_process_group)
         sys.excepthook = sys.__excepthook__  # every new group would add its rank to a traceback's lines
         stack.callback(torch.compiler.reset)
-        stack.callback(head._compiled.cache_clear)
         with counter:
             yield Ranks.of_this_process(GPU, config.worker.actor.ulysses_size, timedelta(minutes=1)), counter
 
@@ -75,26 +67,23 @@ def _through_the_host(make):
     return made
 
 
-def attention_flops(query: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, causal: bool) -> float:
-    """Of the forward pass: two products for every pair of a query and a key that it sees."""
-    queries, keys = cu_seqlens_q.diff().double(), cu_seqlens_k.diff().double()
-    pairs = queries * keys - (queries * (queries - 1) / 2 if causal else 0)
-    return 4 * float(pairs.sum()) * query.shape[1] * query.shape[2]
+class _CountedKernel(kernels.Kernel):
+    def __init__(self, counter: Counter) -> None:
+        self.counter = counter
 
+    def forward(self, qkv, sequences, scale, causal):
+        query = qkv[0]
+        self.counter.add_product(self._flops(query, sequences, causal), ("attention", query.shape))
+        return query.new_empty(query.shape), query.new_empty(query.shape[1], len(query), dtype=torch.float32)
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, counter, query, key, value, bounds, scale, causal):
-        ctx.flops = attention_flops(query, counter.values_of(bounds.queries), counter.values_of(bounds.keys), causal)
-        ctx.counter = counter
-        counter.add_product(ctx.flops, ("attention", query.shape))
-        output = query.new_empty(query.shape)
-        ctx.save_for_backward(query, key, value, output)
-        return output
+    def backward(self, upstream, saved, sequences, scale, causal):
+        flops = self._flops(upstream, sequences, causal)
+        self.counter.add_product(2 * flops, "attention's gradients")
+        self.counter.counts.recomputed_flops += flops / 2  # the kernel computes the scores again
+        return [each.new_empty(each.shape) for each in saved[:3]]
 
-    @staticmethod
-    def backward(ctx, upstream):
-        query, key, value, _ = ctx.saved_tensors
-        ctx.counter.add_product(2 * ctx.flops, "attention's gradients")
-        ctx.counter.counts.recomputed_flops += ctx.flops / 2  # the kernel computes the scores again
-        return None, *(each.new_empty(each.shape) for each in (query, key, value)), None, None, None
+    def _flops(self, query: Tensor, sequences: kernels.Sequences, causal: bool) -> float:
+        """Of the forward pass: two products for every pair of a query and a key that it sees."""
+        queries, keys = (self.counter.values_of(each).diff().double() for each in sequences[:2])
+        pairs = queries * keys - (queries * (queries - 1) / 2 if causal else 0)
+        return 4 * float(pairs.sum()) * query.shape[1] * query.shape[2]

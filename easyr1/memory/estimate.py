@@ -7,10 +7,10 @@ from easyr1.config.checks import longest_response
 from easyr1.config.schema import Config, FsdpConfig
 from easyr1.learner.critic import as_actor
 from easyr1.learner.sharding import WHOLE_GRADIENT_SHARE, needs_fsdp
+from easyr1.memory.activations import FP32, Activations, Longest, inference_bytes
+from easyr1.memory.cards import GB
+from easyr1.memory.model_size import ModelSize
 from easyr1.models.source import DTYPES
-from easyr1.preflight.activations import FP32, Activations, Longest, inference_bytes
-from easyr1.preflight.cards import GB
-from easyr1.preflight.model_size import ModelSize
 
 # Allowances for what is not a tensor: each of the runtime, NCCL and a sleeping vLLM, and the allocator's gaps.
 _LIBRARY_BYTES, _GAP_SHARE = 1 * GB, 0.1
@@ -24,6 +24,7 @@ class Phase:
     parts: Parts  # bytes, by what they hold
     overhead: float
     room: float
+    trains: bool = False  # the learner has the device, and not the engine
 
     @property
     def tensors(self) -> float:
@@ -52,6 +53,7 @@ class Estimate:
         self.stored, self.computed = _width(self.actor.fsdp.torch_dtype), _width(self.actor.fsdp.mp_param_dtype)
         self.has_reference = config.uses_kl and not self.actor.model.lora.rank and not config.trainer.val_only
         self.shared = config.worker.hybrid_engine
+        self.offloads_weights = self.on_gpu and config.offloads(self.actor, "params")
         self.critic = size.critic and Estimate(as_actor(config), size.critic, longest, room)
 
     def phases(self) -> list[Phase]:
@@ -66,7 +68,7 @@ class Estimate:
             return []
         parts = max(self.critic.update(), self.critic.optimizer_step(), key=lambda phase: phase.tensors).parts
         beside = sum(size for name, size in self._resident().items() if name != "critic")
-        return [self._phase("critic's update", parts | {"actor": beside})]
+        return [self._phase("critic's update", parts | {"actor": beside}, trains=True)]
 
     def weight_sync(self) -> Phase:
         """An actor that is offloaded leaves only when the engine has its weights."""
@@ -88,7 +90,7 @@ class Estimate:
         return [Phase("inside vLLM's share", parts, _LIBRARY_BYTES, self.rollout.gpu_memory_utilization * self.room)]
 
     def generation(self) -> Phase:
-        resident = self._resident(actor=not self.actor.offload.offload_params) if self.shared else {}
+        resident = self._resident(actor=not self.offloads_weights) if self.shared else {}
         if self.rollout.name == "vllm" and self.on_gpu:
             share = self.rollout.gpu_memory_utilization * self.room
             overhead = _LIBRARY_BYTES * (1 + (self.config.learner_ranks > 1))
@@ -114,7 +116,7 @@ class Estimate:
             "gathered weights": sum(gathered) if activations.with_reference else max(gathered),
             "activations": max(activations.inference, arriving),
         }
-        return self._phase("scoring", self._resident(reference=True) | self._sleeping_engine() | parts)
+        return self._phase("scoring", self._resident(reference=True) | self._sleeping_engine() | parts, trains=True)
 
     def update(self) -> Phase:
         """The highest of four moments in the backward pass of a full pack."""
@@ -148,7 +150,10 @@ class Estimate:
         ]
         names = ("gradients", "gathered weights", "activations", "head")
         parts = dict(zip(names, max(moments, key=sum), strict=True))
-        return self._phase("update", self._resident(reference=with_reference) | self._sleeping_engine() | parts)
+        if self.config.offload_interval == "step":
+            parts["optimizer"] = self._optimizer()
+        parts = self._resident(reference=with_reference) | self._sleeping_engine() | parts
+        return self._phase("update", parts, trains=True)
 
     def optimizer_step(self) -> Phase:
         """An optimizer that is offloaded comes back for it."""
@@ -156,11 +161,11 @@ class Estimate:
         parts = {"optimizer": self._optimizer(), "gradients": trained * self.stored}
         if self.actor.optim.strategy == "adamw_bf16":  # it works on one tensor at a time, in fp32
             parts["buffers"] = min(trained, self.size.largest_tensor / self._shards(self.actor.fsdp)) * 5 * FP32
-        return self._phase("optimizer step", self._resident() | self._sleeping_engine() | parts)
+        return self._phase("optimizer step", self._resident() | self._sleeping_engine() | parts, trains=True)
 
-    def _phase(self, name: str, parts: Parts) -> Phase:
+    def _phase(self, name: str, parts: Parts, trains: bool = False) -> Phase:
         libraries = 1 + self.on_gpu * ((self.config.learner_ranks > 1) + (self.rollout.name == "vllm"))
-        return Phase(name, parts, libraries * _LIBRARY_BYTES + _GAP_SHARE * sum(parts.values()), self.room)
+        return Phase(name, parts, libraries * _LIBRARY_BYTES + _GAP_SHARE * sum(parts.values()), self.room, trains)
 
     def _resident(self, actor: bool = True, reference: bool = False) -> Parts:
         """What is on the device, given whether the phase needs the actor and the reference there."""
@@ -168,14 +173,14 @@ class Estimate:
         frozen = size.whole.total - size.whole.trained - size.unsharded
         shard = self._trained_shard() * self.stored + frozen * self._held(self.actor.fsdp) * self.computed
         parts = {"weights": (shard + size.unsharded * self.computed) * (actor or stays)}
-        if stays or not self.actor.offload.offload_optimizer:
+        if stays or not self.config.offloads(self.actor, "optimizer"):
             parts["optimizer"] = self._optimizer()
-        if self.has_reference and (reference or stays or not self.ref.offload.offload_params):
+        if self.has_reference and (reference or stays or not self.config.offloads(self.ref, "params")):
             fsdp = self.ref.fsdp
             shard = (size.whole.total - size.unsharded) * self._held(fsdp) * _width(fsdp.torch_dtype)
             parts["reference"] = shard + size.unsharded * _width(fsdp.mp_param_dtype)
         if critic := self.critic:
-            parts["critic"] = sum(critic._resident(actor=not critic.actor.offload.offload_params).values())
+            parts["critic"] = sum(critic._resident(actor=not critic.offloads_weights).values())
         return parts
 
     def _shards(self, fsdp: FsdpConfig) -> int:
@@ -206,7 +211,10 @@ class Estimate:
 
     def _engine_weights(self) -> float:
         """Nothing where the transformers engine runs the actor's own model."""
-        fsdp, offloads = self.actor.fsdp, self.on_gpu and self.actor.offload.offload_params
+        fsdp, offloads = (
+            self.actor.fsdp,
+            self.on_gpu and self.actor.offload.offload_params,
+        )  # even if the plan says never
         own = needs_fsdp(self.config, fsdp) or self.rollout.dtype != fsdp.mp_param_dtype or offloads
         count = self.size.whole.total - self.size.whole.trained * bool(self.actor.model.lora.rank)
         share = math.ceil(count / self.rollout.tensor_parallel_size)

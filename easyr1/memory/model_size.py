@@ -8,12 +8,11 @@ import torch
 from torch import nn
 
 from easyr1.config.schema import Config
-from easyr1.learner import lora
 from easyr1.learner.critic import as_actor
+from easyr1.learner.loading import trainable_model
 from easyr1.models.adapter import decoder_layers, tower_parameters
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import ADAPTERS, why_no_sharing
-from easyr1.models.source import empty_model
 
 
 class Count(NamedTuple):
@@ -65,15 +64,7 @@ def size_up(config: Config, prompt_format: PromptFormat) -> ModelSize:
 
 
 def _size_of_actor(config: Config, prompt_format: PromptFormat) -> ModelSize:
-    """It freezes and adapts the model as `load_policy` does."""
-    settings = config.worker.actor.model
-    model = empty_model(settings, torch.float32)
-    frozen = set(tower_parameters(model)) if settings.freeze_vision_tower else set()
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name not in frozen)
-    if settings.lora.rank:
-        lora.add_adapters(model, settings.lora, frozen)
-
+    model = trainable_model(config, torch.float32, trainable=True)
     layers, in_tower = decoder_layers(model), set(tower_parameters(model).values())
     tower = Count.of(in_tower)
     elsewhere = {each for layer in layers for each in layer.parameters()} | (set() if tower.trained else in_tower)
@@ -99,7 +90,7 @@ def _first(config: Any, *names: str, default: int = 0) -> int:
     return next((value for name in names if isinstance(value := getattr(config, name, None), int) and value), default)
 
 
-def _decoder(text: Any, layers: list[nn.Module]) -> Stack:
+def _decoder(text: Any, layers: nn.ModuleList) -> Stack:
     hidden, heads = text.hidden_size, _first(text, "num_attention_heads", default=1)
     head_dim = _first(text, "head_dim", default=hidden // heads)
     key_heads = _first(text, "num_key_value_heads", default=heads)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from easyr1.config.schema import Config
 from easyr1.learner.packing import Budget
+from easyr1.memory.model_size import ModelSize, Stack
 from easyr1.models.head import _CHUNK_ELEMENTS
 from easyr1.models.source import DTYPES
-from easyr1.preflight.model_size import ModelSize, Stack
+from easyr1.models.tower import FROZEN_BATCH_PATCHES
 
 FP32 = 4
 
@@ -35,7 +36,7 @@ class Load:
         actor, n, budget = config.worker.actor, config.worker.rollout.n, Budget.of(config, training)
         prompt, response = longest.prompt, config.data.max_response_length
         batch = actor.global_batch_size if training else config.data.rollout_batch_size
-        groups = math.ceil(batch * actor.ulysses_size / config.world_size)
+        groups = math.ceil(batch * actor.ulysses_size / config.learner_ranks)
         if not packed:
             rows = max(1, int(min(n, budget.responses, budget.tokens / (prompt + response))))
             tokens = rows * (prompt + response)
@@ -62,24 +63,27 @@ class Activations:
         self.packed = actor.padding_free and size.can_pack
         self.load = Load.of(config, longest, self.packed, training)
         self.width = DTYPES[actor.fsdp.mp_param_dtype or "fp32"].itemsize
-        self.ranks, self.checkpoints = actor.ulysses_size, actor.model.enable_gradient_checkpointing
+        self.ranks, self.compiled = actor.ulysses_size, config.compiles_layers and self.packed
+        self.checkpointed = min(actor.model.layers_to_checkpoint, size.decoder.layers)  # if any, the tower is too
         self.tokens = self.load.tokens / self.ranks
-        # A frozen tower on the packed path takes one medium at a time, so at most one prompt's.
-        media = longest.media if self.packed and not size.tower_trains else self.load.media_tokens
-        self.patches = media * size.patches_per_token / self.ranks
+        self.patches = self.load.media_tokens * size.patches_per_token / self.ranks
+        if self.packed and not size.tower_trains:  # it takes one medium at a time, or on a GPU a batch of small ones
+            batch = min(self.patches, FROZEN_BATCH_PATCHES) if config.trainer.device == "cuda" else 0
+            self.patches = max(batch, longest.media * size.patches_per_token / self.ranks)
 
     @property
     def kept(self) -> float:
         """What the forward pass leaves for the backward pass."""
         decoder = self.size.decoder
-        layer = self.tokens * decoder.hidden * self.width if self.checkpoints else self._decoder_layer()
-        return decoder.layers * layer + self.tokens * decoder.hidden * (FP32 + 2 * self.width) + self.kept_by_tower
+        inputs = self.checkpointed * self.tokens * decoder.hidden * self.width
+        layers = inputs + (decoder.layers - self.checkpointed) * self._decoder_layer()
+        return layers + self.tokens * decoder.hidden * (FP32 + 2 * self.width) + self.kept_by_tower
 
     @property
     def kept_by_tower(self) -> float:
         if not (tower := self.size.tower) or not self.size.tower_trains:
             return 0.0
-        per_patch = tower.hidden * self.width if self.checkpoints else self._saved_per_token(tower)
+        per_patch = tower.hidden * self.width if self.checkpointed else self._saved_per_token(tower)
         return self.patches * (tower.layers * per_patch + 3 * tower.hidden * FP32 + tower.inputs * self.width)
 
     @property
@@ -87,14 +91,17 @@ class Activations:
         """A decoder layer's backward pass, with its recomputation."""
         decoder = self.size.decoder
         gradients = self.tokens * 2 * (decoder.mlp + decoder.hidden) * self.width
-        return gradients + self._decoder_layer() * self.checkpoints
+        if self.compiled:  # it makes the activation, and the copies of the prompts' keys, only now
+            gradients += max(self.tokens * decoder.mlp * self.width, 2 * self._keys())
+        # A layer that is recomputed takes the place of one that was kept, unless there is none.
+        return gradients + self._decoder_layer() * (self.checkpointed == decoder.layers)
 
     @property
     def tower_backward(self) -> float:
         if not (tower := self.size.tower) or not self.size.tower_trains:
             return 0.0
-        recomputed = self._saved_per_token(tower) * self.checkpoints
-        return self.patches * (recomputed + 2 * (tower.mlp + tower.hidden) * self.width)
+        recomputed = self._saved_per_token(tower) * bool(self.checkpointed)
+        return self.patches * (recomputed + ((2 + self.compiled) * tower.mlp + 2 * tower.hidden) * self.width)
 
     @property
     def inference(self) -> float:
@@ -129,6 +136,9 @@ class Activations:
 
     def _decoder_layer(self) -> float:
         decoder = self.size.decoder
+        if self.compiled:
+            exchanged = 2 * (decoder.queries + decoder.keys) * self.width if self.ranks > 1 else 0
+            return self.tokens * (self._saved_per_token(decoder) + exchanged)
         return self.tokens * (self._saved_per_token(decoder) - 2 * decoder.keys * self.width) + self._keys()
 
     def _keys(self) -> float:
@@ -137,7 +147,12 @@ class Activations:
         return self.load.key_rows * 2 * decoder.keys * self.width / math.gcd(self.ranks, decoder.key_heads)
 
     def _saved_per_token(self, stack: Stack) -> float:
-        """By one layer: two norms, which work in fp32, attention's inputs and output, and a gated MLP's four."""
+        """By one layer: two norms, which work in fp32, attention's inputs and output, and a gated MLP's four.
+
+        A compiled layer keeps only its input, and what its products and its attention return.
+        """
+        if self.compiled:
+            return 2 * (stack.hidden + stack.queries + stack.keys + stack.mlp) * self.width
         norms = 2 * stack.hidden * (FP32 + 2 * self.width)
         head_norms = (stack.queries + stack.keys) * (FP32 + self.width) * stack.norms_heads
         return norms + head_norms + (2 * stack.queries + 2 * stack.keys + 4 * stack.mlp) * self.width

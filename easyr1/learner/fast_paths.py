@@ -1,0 +1,199 @@
+"""The learner's optional speed-ups, and the start-up checks that each must pass on every rank.
+
+Each is compared with the plain computation on a small input, forward and backward. The checks make no collective but
+the vote at the end of each, so one that fails on a single rank leaves no other waiting.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from easyr1.config.schema import Config
+from easyr1.learner.offload import Offloader, can_offload
+from easyr1.learner.policy import Policy
+from easyr1.learner.probe import SEGMENTS, Probe, random_like
+from easyr1.learner.ranks import Ranks
+from easyr1.messages import UserError, warn_fallback
+from easyr1.models.adapter import Adapter
+from easyr1.models.attention import Segment, dense_attention, packed_layout
+from easyr1.models.head import ChunkedHead, HeadInput
+from easyr1.models.kernels import KERNELS, SDPA, suitable_kernels
+from easyr1.models.layer_stack import LayerStack
+from easyr1.models.source import DTYPES
+from easyr1.models.varlen import Varlen
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    kernel: str = SDPA  # for attention
+    fast_tower: bool = False
+    compiled_layers: bool = False
+    compiled_blocks: bool = False  # the tower's
+    compiled_head: bool = False
+    pinned_offloading: bool = False
+
+    def __str__(self) -> str:
+        names = {
+            "decoder layers": self.compiled_layers,
+            "vision blocks": self.compiled_blocks,
+            "the head": self.compiled_head,
+        }
+        compiled = ", ".join(name for name, is_on in names.items() if is_on)
+        return f"Attention: {self.kernel}. Compiled: {compiled or 'nothing'}."
+
+    def apply_to_adapter(self, adapter: Adapter, dtype: torch.dtype) -> None:
+        adapter.kernel = SDPA if dtype == torch.float32 else self.kernel
+        if self.fast_tower and adapter.tower_blocks:
+            adapter.speed_up_tower()
+
+    def apply(self, policy: Policy, dtype: torch.dtype) -> None:
+        if policy.tower:
+            self.apply_to_adapter(policy.tower.adapter, dtype)
+            policy.layers.compiled, policy.blocks.compiled = self.compiled_layers, self.compiled_blocks
+
+
+def checked_fast_paths(config: Config, policy: Policy, head: ChunkedHead | None) -> FastPaths:
+    """Those that the config and the device call for, less those that fail. All ranks call it, and get the same."""
+    ranks, actor = policy.ranks, config.worker.actor
+    on_gpu, dtype = ranks.device.type != "cpu", DTYPES[actor.fsdp.mp_param_dtype or "fp32"]
+    passes = partial(_passes_everywhere, ranks)
+    paths = FastPaths()
+    if can_offload(ranks.device) and config.asks_for_offloading:
+        paths = replace(paths, pinned_offloading=passes("pinned offloading", partial(check_offloading, ranks.device)))
+    if policy.tower is None or config.trainer.val_only:
+        return paths
+    adapter = policy.tower.adapter
+    paths = replace(paths, kernel=_choose_kernel(adapter, ranks, dtype))
+    if not on_gpu and not config.compiles_layers:
+        return paths
+
+    probe = Probe(config, policy, paths.kernel)
+    if adapter.tower_blocks:
+        paths = replace(paths, fast_tower=passes("the fast vision tower", partial(_check_tower, probe, dtype)))
+    if config.compiles_layers:
+        paths = replace(paths, compiled_layers=passes("compiled layers", partial(_check_layer, probe, dtype)))
+    if paths.compiled_layers and paths.fast_tower:
+        paths = replace(paths, compiled_blocks=passes("compiled vision blocks", partial(_check_block, probe, dtype)))
+    if head and on_gpu and actor.use_torch_compile:
+        check = partial(_check_head, head, adapter.decoder.config.vocab_size, ranks.device, dtype)
+        paths = replace(paths, compiled_head=passes("the compiled head", check))
+    return paths
+
+
+class Disagreement(Exception):
+    """A fast path ran, and gave other numbers than the plain one."""
+
+
+def _passes_everywhere(ranks: Ranks, fast_path: str, check: Callable[[], None]) -> bool:
+    try:
+        check()
+        failed = False
+    except Exception as error:  # a compiler, a driver or a package may raise anything
+        warn_fallback(fast_path, error)
+        failed = True
+    return not ranks.maximum(failed)
+
+
+def _require_close(fast: Sequence[Tensor], plain: Sequence[Tensor], dtype: torch.dtype) -> None:
+    """By each tensor's relative error. Some, such as a key bias's gradient, are rounding alone, hence the floor."""
+    norms = torch.stack([each.float().norm() for each in plain])
+    errors = torch.stack([(ours.float() - true.float()).norm() for ours, true in zip(fast, plain, strict=True)])
+    error = (errors / norms.clamp(min=0.05 * norms.median())).max().item()
+    if not error < (2e-3 if dtype == torch.float32 else 3e-2):
+        raise Disagreement(f"its results differ from the plain path's by {error:.2g} of their size")
+
+
+def _choose_kernel(adapter: Adapter, ranks: Ranks, dtype: torch.dtype) -> str:
+    def check(kernel: str) -> None:
+        check_kernel(kernel, ranks.device, dtype, adapter.head_dim, causal=True)
+        if adapter.tower_blocks:
+            check_kernel(kernel, ranks.device, dtype, adapter.tower_head_dim, causal=False)
+
+    suitable = suitable_kernels(ranks.device, dtype)
+    for kernel in KERNELS:
+        if not ranks.maximum(kernel not in suitable) and _passes_everywhere(ranks, kernel, partial(check, kernel)):
+            return kernel
+    try:
+        check(SDPA)
+    except Disagreement as error:  # there is nothing left to fall back on
+        raise UserError(
+            f"The attention kernel ({SDPA}) is wrong on this machine: {error}. Reinstall torch, or set "
+            "worker.actor.padding_free=false."
+        ) from None
+    return SDPA
+
+
+def check_kernel(kernel: str, device: torch.device, dtype: torch.dtype, head_dim: int, causal: bool) -> None:
+    """Against the definition in fp32. Causal, it has a decoder's shared prompts, and otherwise a tower's windows."""
+    segments = SEGMENTS if causal else [Segment(each.length) for each in SEGMENTS]
+    lengths, scale = [each.length for each in segments], head_dim**-0.5
+    heads = (4, 2, 2) if causal else (4, 4, 4)
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(sum(lengths), each, head_dim, generator=generator).to(device, dtype) for each in heads]
+    if causal:
+        layout = packed_layout(segments, kernel, device)
+    else:
+        layout = Varlen.of_windows(np.cumsum([0, *lengths]), kernel, device)
+
+    def results(attend: Callable[..., Tensor], precision: torch.dtype) -> list[Tensor]:
+        qkv = [each.to(precision).requires_grad_() for each in inputs]
+        output = attend(*qkv, scale)
+        return [output, *torch.autograd.grad(output, qkv, random_like(output))]
+
+    exact = results(partial(dense_attention, segments, causal=causal), torch.float32)
+    _require_close(results(partial(layout.attend, 0), dtype), exact, dtype)
+
+
+def _check_tower(probe: Probe, dtype: torch.dtype) -> None:
+    plain = probe.run_tower()
+    probe.adapter.speed_up_tower()
+    _require_close(probe.run_tower(), plain, dtype)
+
+
+def _check_layer(probe: Probe, dtype: torch.dtype) -> None:
+    _check_compiled(probe, probe.layers, probe.run_decoder, dtype)
+
+
+def _check_block(probe: Probe, dtype: torch.dtype) -> None:
+    _check_compiled(probe, probe.blocks, probe.run_tower, dtype)
+
+
+def _check_compiled(probe: Probe, stack: LayerStack, run: Callable[[], list[Tensor]], dtype: torch.dtype) -> None:
+    """Each of the graphs that a run may use: without gradients, with them, and checkpointed."""
+    plain = run()
+    stack.compiled = True
+    with torch.no_grad():
+        _require_close(run(), plain[:1], dtype)
+    if len(plain) > 1:  # a frozen tower has no gradients
+        for checkpointed in probe.checkpointing:
+            stack.checkpointed = checkpointed
+            _require_close(run(), plain, dtype)
+
+
+def _check_head(head: ChunkedHead, vocabulary: int, device: torch.device, dtype: torch.dtype) -> None:
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, 16, generator=generator).to(device, dtype) for rows in (9, vocabulary))
+    targets = torch.arange(40, 49, device=device)
+
+    def results(head: ChunkedHead) -> list[Tensor]:
+        inputs = hidden.requires_grad_(), weight.requires_grad_()
+        scores = head(HeadInput(*inputs), targets)
+        return [scores, *torch.autograd.grad(scores, inputs, random_like(scores))]
+
+    _require_close(results(replace(head, compile=True)), results(head), dtype)
+
+
+def check_offloading(device: torch.device) -> None:
+    """There and back twice, with kernels queued right before and after each copy."""
+    tensor = torch.arange(2**20, device=device)
+    offloader = Offloader([tensor], device, pinned=True)
+    for _ in range(2):
+        tensor += 1
+        offloader.offload()
+        offloader.wait()
+    if not torch.equal(tensor, torch.arange(2, 2**20 + 2, device=device)):
+        raise Disagreement("a tensor came back changed")

@@ -1,0 +1,83 @@
+"""A stand-in for the model on which fast paths are checked: its real layer sizes, but one layer and one vision block.
+
+It is not sharded, so running it needs no other rank. And through one layer of random weights rounding errors stay
+small, whereas a deep trained model amplifies them until no tolerance could tell them from a wrong kernel.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from easyr1.config.schema import Config
+from easyr1.learner.loading import attach_adapter, trainable_model
+from easyr1.learner.policy import Policy
+from easyr1.models.adapter import Span, decoder_layers, tower_parameters
+from easyr1.models.attention import Segment, packed_layout
+from easyr1.models.layer_stack import LayerStack
+from easyr1.models.source import DTYPES
+from easyr1.models.ulysses import UlyssesLayout, without_exchanges
+from easyr1.records import LocalPixels, MediaShape, Medium, Size
+
+SEGMENTS = [Segment(37), Segment(5, 0), Segment(1, 0), Segment(70, 0), Segment(3), Segment(9, 4)]
+
+
+class Probe:
+    def __init__(self, config: Config, policy: Policy, kernel: str) -> None:
+        actor, self.ranks = config.worker.actor, policy.ranks
+        self.dtype = DTYPES[actor.fsdp.mp_param_dtype or "fp32"]
+        model = trainable_model(config, self.dtype, trainable=True)
+        self.adapter = attach_adapter(model, policy.format, None, self.ranks.device).adapter
+        self.adapter.kernel = kernel
+        del decoder_layers(model)[1:], self.adapter.tower_blocks[1:]
+        for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
+            embedding.weight = nn.Parameter(embedding.weight[:1], requires_grad=False)  # the largest, and unused here
+        self._fill(model, policy.model)
+        self.tower_weights: list[Tensor] = list(tower_parameters(model).values())
+        self.layers = LayerStack(decoder_layers(model), falls_back=False)
+        self.blocks = LayerStack(self.adapter.tower_blocks, falls_back=False)
+        self.checkpointing = [0, 1] if actor.model.enable_gradient_checkpointing else [0]
+
+    @torch.no_grad()
+    def _fill(self, model: nn.Module, real: nn.Module) -> None:
+        model.to(self.dtype).to_empty(device=self.ranks.device)
+        generator = torch.Generator(self.ranks.device).manual_seed(0)
+        for name, weight in model.named_parameters():
+            is_gain = weight.ndim == 1 and not name.endswith("bias")  # of a norm
+            weight.normal_(float(is_gain), weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1, generator=generator)
+        for name, buffer in model.named_buffers():  # the rotary frequencies
+            buffer.data = real.get_buffer(name)
+
+    def run_decoder(self) -> list[Tensor]:
+        """The hidden states of a small pack, and then the gradients."""
+        device, group, ranks = self.ranks.device, self.ranks.ulysses, self.ranks.ulysses_size
+        tokens = sum(each.length for each in SEGMENTS)
+        segments = [*SEGMENTS, *[Segment(tokens)] * (ranks - 1)]  # attention sees every rank's tokens
+        layout = packed_layout(segments, self.adapter.kernel, device, self.layers.compiled)
+        layout = UlyssesLayout(layout, ranks, group.group_name) if group else layout
+        shape = torch.empty(tokens, self.adapter.decoder.config.hidden_size, dtype=self.dtype, device=device)
+        embeddings, positions = random_like(shape, seed=1).requires_grad_(), torch.arange(tokens, device=device)[None]
+        with without_exchanges():
+            hidden = self.adapter.hidden_states(embeddings, positions, None, None, layout)
+            return _with_gradients(hidden, [embeddings, *self.adapter.decoder.parameters()])
+
+    def run_tower(self) -> list[Tensor]:
+        """The features of two small images, and then the gradients."""
+        rng, spans = np.random.default_rng(0), []
+        for original in (Size(200, 140), Size(90, 130)):
+            size = self.adapter.format.fit("image", original, True)
+            pixels = LocalPixels(rng.integers(0, 256, (1, size.height, size.width, 3), dtype=np.uint8))
+            spans.append(Span(Medium("", original, MediaShape("image", size), pixels), 0, 1))
+        return _with_gradients(self.adapter.encode(spans), self.tower_weights)
+
+
+def random_like(tensor: Tensor, seed: int = 0) -> Tensor:
+    """The same in every call. The values are exact in half precision, so that they suit any dtype."""
+    values = torch.randint(-32, 33, tensor.shape, generator=torch.Generator().manual_seed(seed)) / 16
+    return values.to(tensor.device, tensor.dtype)
+
+
+def _with_gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    if not output.requires_grad:
+        return [output]
+    trained = [each for each in inputs if each.requires_grad]
+    return [output, *torch.autograd.grad(output, trained, random_like(output), materialize_grads=True)]

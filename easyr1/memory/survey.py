@@ -1,0 +1,47 @@
+"""How long a set's prompts are, and how much of them is media."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from easyr1.config.schema import DataConfig
+from easyr1.data.dataset import TaskSet
+from easyr1.data.lengths import prompt_length
+from easyr1.memory.activations import Longest
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.records import Task
+
+MOST_MEASURED = 2000  # rows of a set. The scan has seen them all, but tokenises only those near the limit.
+
+
+def spread_over(tasks: TaskSet, most: int) -> list[Task]:
+    count = min(most, len(tasks))
+    return [tasks[index * len(tasks) // count] for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Survey:
+    tasks: TaskSet
+    lengths: list[int]
+    media_tokens: list[int]
+    kinds: Counter[str]
+
+    @classmethod
+    def of(cls, tasks: TaskSet, prompt_format: PromptFormat) -> "Survey":
+        rows = [(task.messages, [ref.shape for ref in task.media]) for task in spread_over(tasks, MOST_MEASURED)]
+        return cls(
+            tasks,
+            [prompt_length(messages, shapes, prompt_format) for messages, shapes in rows],
+            [sum(map(prompt_format.media_tokens, shapes)) for _, shapes in rows],
+            Counter(shape.kind for _, shapes in rows for shape in shapes),
+        )
+
+    def longest(self, data: DataConfig) -> Longest:
+        """A row that was not measured may be at the limit."""
+        prompt, media = max(self.lengths), max(self.media_tokens)
+        if len(self.lengths) == len(self.tasks):
+            return Longest(prompt, media)
+        return Longest(data.max_prompt_length, media * data.max_prompt_length // prompt)
+
+
+def longest_possible(data: DataConfig, prompt_format: PromptFormat) -> Longest:
+    return Longest(data.max_prompt_length, data.max_prompt_length * bool(prompt_format.placeholders))

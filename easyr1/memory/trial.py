@@ -1,0 +1,80 @@
+"""Running the worst packs that a config allows before step 1, so that a memory plan fails while nothing can be lost."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from easyr1.learner.learner import Learner
+from easyr1.learner.packing import Budget, Pack, filler_pack, plan_packs
+from easyr1.memory.activations import Longest
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.records import Branch, LocalPixels, MediaShape, Medium, Prompt, Size, Trunk
+
+_IMAGE_SIDES = (896, 448, 224, 112, 56)
+
+
+def try_worst_packs(learner: Learner, longest: Longest) -> None:
+    """It changes no weight. All ranks call it together."""
+    config = learner.config
+    prompt = _longest_prompt(learner.actor.format, longest)
+    # The head and the keys grow with the responses, and the tower with the number of prompts in a pack.
+    lengths = [config.data.max_response_length, 2] if prompt.media else [config.data.max_response_length]
+    learner.rehearse(
+        scoring=[_fullest_pack(learner, prompt, length, training=False) for length in lengths],
+        # The dummy goes first, so that the others run beside gradients, as all but the first of a mini-batch do.
+        training=[filler_pack(), *(_fullest_pack(learner, prompt, length, training=True) for length in lengths)],
+    )
+
+
+def spare_share(device: torch.device) -> float:
+    """Of the card's memory, what was still to be had at the peak since the last call. Other processes count."""
+    if device.type != "cuda":
+        return 1.0
+    free, total = torch.cuda.mem_get_info(device)
+    spare = free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return spare / total
+
+
+def _fullest_pack(learner: Learner, prompt: Prompt, response_length: int, training: bool) -> Pack:
+    config, actor = learner.config, learner.config.worker.actor
+    budget, n = Budget.of(config, training), config.worker.rollout.n
+    batch = actor.global_batch_size if training else config.data.rollout_batch_size
+    groups = math.ceil(batch * actor.ulysses_size / config.learner_ranks)
+    if config.worker.agent.enabled:  # each turn of each episode may have a prompt of its own
+        groups *= n * config.worker.agent.max_turns
+    groups = int(min(groups, budget.responses, budget.tokens / len(prompt.ids) + 1))
+    ids, log_probs = np.zeros(response_length, np.int64), np.zeros(response_length, np.float32)
+    trunks = [
+        Trunk(
+            _with_own_media(prompt, f"trial {training} {response_length} {group}"),
+            [Branch(ids, log_probs) for _ in range(n)],
+        )
+        for group in range(groups)
+    ]
+    packs = plan_packs(trunks, budget, padded=learner.actor.tower is None)
+    return max(packs, key=lambda pack: sum(trunk.tokens for trunk in pack.trunks))
+
+
+def _with_own_media(prompt: Prompt, name: str) -> Prompt:
+    """Equal media would go through the tower once."""
+    return replace(prompt, media=tuple(replace(each, digest=f"{name} {i}") for i, each in enumerate(prompt.media)))
+
+
+def _longest_prompt(prompt_format: PromptFormat, longest: Longest) -> Prompt:
+    """Blank images for about as many tokens as the longest media, which may be a video, and then text."""
+    media: list[Medium] = []
+    for side in _IMAGE_SIDES if longest.media else ():
+        shape = MediaShape("image", prompt_format.fit("image", Size(side, side), True))
+        pixels = LocalPixels(np.zeros((1, shape.size.height, shape.size.width, 3), np.uint8))
+        missing = longest.media - sum(prompt_format.media_tokens(each.shape) for each in media)
+        media += [Medium("", shape.size, shape, pixels)] * (missing // prompt_format.media_tokens(shape))
+
+    def build(words: int) -> Prompt:
+        content = [*({"type": "image"} for _ in media), {"type": "text", "text": "a" + " a" * words}]
+        return prompt_format.build(prompt_format.render([{"role": "user", "content": content}]), media)
+
+    tokens_per_word = len(prompt_format.tokenize("a a a")) - len(prompt_format.tokenize("a a"))
+    return build(max(0, longest.prompt - len(build(0).ids)) // tokens_per_word)

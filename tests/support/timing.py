@@ -1,0 +1,22 @@
+"""Times for `make gpu-check`'s table. No test asserts anything about them."""
+
+import statistics
+import time
+
+import torch
+
+
+def milliseconds(work, repeats=5):
+    """The median, after one call of warm-up."""
+    times = []
+    for _ in range(1 + repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[1:])
+
+
+def beside_plain(fast, plain):
+    return f"{milliseconds(fast):.1f} ms, and {milliseconds(plain):.1f} ms plain"
