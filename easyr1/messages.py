@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import textwrap
 
 log = logging.getLogger("easyr1")
 
@@ -31,8 +32,8 @@ def warn_once(message: str, topic: str | None = None) -> None:
 
 def warn_fallback(fast_path: str, cause: object) -> None:
     """Say once that an optional speed-up does not work here. `cause` is an exception or a few words."""
-    lines = [line for line in str(cause).splitlines() if line.strip()] or [type(cause).__name__]
-    warn_once(f"The run goes on without {fast_path}, which is slower but correct: {lines[0][:300]}", topic=fast_path)
+    reason = textwrap.shorten(str(cause), 300) or type(cause).__name__  # a compiler's message runs to pages
+    warn_once(f"The run goes on without {fast_path}, which is slower but correct: {reason}", topic=fast_path)
 
 
 def forget_warnings() -> None:

@@ -4,6 +4,9 @@ It is not sharded, so running it needs no other rank. And through one layer of r
 small, whereas a deep trained model amplifies them until no tolerance could tell them from a wrong kernel.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -57,8 +60,8 @@ class Probe:
         shape = torch.empty(tokens, self.adapter.decoder.config.hidden_size, dtype=self.dtype, device=device)
         embeddings, positions = random_like(shape, seed=1).requires_grad_(), torch.arange(tokens, device=device)[None]
         with without_exchanges():
-            hidden = self.adapter.hidden_states(embeddings, positions, None, None, layout)
-            return _with_gradients(hidden, [embeddings, *self.adapter.decoder.parameters()])
+            decoder = partial(self.adapter.hidden_states, embeddings, positions, None, None, layout)
+            return _results(decoder, self.layers, [embeddings, *self.adapter.decoder.parameters()])
 
     def run_tower(self) -> list[Tensor]:
         """The features of two small images, and then the gradients."""
@@ -67,7 +70,7 @@ class Probe:
             size = self.adapter.format.fit("image", original, True)
             pixels = LocalPixels(rng.integers(0, 256, (1, size.height, size.width, 3), dtype=np.uint8))
             spans.append(Span(Medium("", original, MediaShape("image", size), pixels), 0, 1))
-        return _with_gradients(self.adapter.encode(spans), self.tower_weights)
+        return _results(partial(self.adapter.encode, spans), self.blocks, self.tower_weights)
 
 
 def random_like(tensor: Tensor, seed: int = 0) -> Tensor:
@@ -76,7 +79,12 @@ def random_like(tensor: Tensor, seed: int = 0) -> Tensor:
     return values.to(tensor.device, tensor.dtype)
 
 
-def _with_gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+def _results(run: Callable[[], Tensor], stack: LayerStack, inputs: list[Tensor]) -> list[Tensor]:
+    """The output holds the layer's own too, since the norm that follows would hide a wrong scale."""
+    outputs: list[Tensor] = []
+    with stack.layers[0].register_forward_hook(lambda _layer, _inputs, output: outputs.append(output)):
+        outputs.append(run())
+    output = torch.cat([each.flatten() for each in outputs])
     if not output.requires_grad:
         return [output]
     trained = [each for each in inputs if each.requires_grad]

@@ -76,9 +76,10 @@ class MemoryPlan:
         if failed == self.planner.smallest:
             return False
         self.limits = replace(self.limits, training_bytes=_SHRINK * self.planner.training_bytes(failed))
-        self.overrides = self.planner.choose(self.limits)
-        if self.planner.training_bytes(self.overrides) >= self.planner.training_bytes(failed):
-            self.overrides = self.planner.smallest  # the estimate sees no difference, but it was wrong before
+        if self.planner.training_bytes(self.planner.smallest) > self.limits.training_bytes:
+            self.overrides = self.planner.smallest
+        else:
+            self.overrides = self.planner.choose(self.limits)
         return True
 
     def state_dict(self) -> dict[str, Any]:

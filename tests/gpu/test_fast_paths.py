@@ -1,4 +1,4 @@
-"""The learner's fast paths at the layer sizes of Qwen2.5-VL-7B, each compared with the plain one and timed beside it."""
+"""The learner's fast paths at the layer sizes of Qwen2.5-VL-7B, each checked and timed against the plain one."""
 
 import pytest
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tests.support.agents import ENVIRONMENT, agent_settings
+from tests.support.offloading import OFFLOAD
 from tests.support.runs import MIXED_ROWS
 
 pytestmark = pytest.mark.gpu
@@ -18,10 +19,6 @@ ON_GPU = [
     "algorithm.use_kl_loss=true",
 ]
 EAGER = "worker.actor.use_torch_compile=false"
-OFFLOAD = [
-    f"worker.{key}=true"
-    for key in ("actor.offload.offload_params", "actor.offload.offload_optimizer", "ref.offload.offload_params")
-]
 EACH_STEP = "worker.offload_interval=step"
 SETTINGS = {
     "defaults": [],

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from easyr1.learner.packing import Budget, Pack, flatten, plan_packs
+from easyr1.learner.packing import Budget, Pack, even_out, flatten, plan_packs
 from easyr1.records import Branch, Prompt, Trunk
 
 
@@ -39,3 +39,30 @@ def test_every_response_is_packed_once_within_the_budget(seed, padded):
 def test_a_group_that_fits_is_never_split():
     packs = plan_packs([trunk([1] * 50, *[[2] * 5] * 8) for _ in range(5)], Budget(tokens=200), padded=False)
     assert [[len(part.branches) for part in pack.trunks] for pack in packs] == [[8, 8], [8, 8], [8]]
+
+
+def sizes(packs):
+    return sorted(sum(each.tokens for each in pack.trunks) for pack in packs)
+
+
+def test_a_small_last_pack_is_filled_from_the_others():
+    budget = Budget(tokens=400)
+    packs = plan_packs([trunk([1] * 60, [2] * 40) for _ in range(9)], budget, padded=False)
+    assert sizes(packs) == [100, 400, 400]
+    assert sizes(even_out(packs, 3, budget)) == [300, 300, 300]
+    assert sizes(even_out(packs, 4, budget)) == [200, 200, 200, 300]  # another rank needs four
+    assert sizes(even_out(packs, 12, budget)) == [100] * 9
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_even_packs_hold_the_same_within_the_budget(seed):
+    rng = np.random.default_rng(seed)
+    trunks = [trunk([1] * rng.integers(1, 90), *([2] * n for n in rng.integers(1, 60, 4))) for _ in range(30)]
+    budget = Budget(tokens=rng.integers(400, 2000), responses=rng.choice([12, np.inf]))
+    packs = plan_packs(trunks, budget, padded=False)
+    even = even_out(packs, len(packs) + seed % 3, budget)
+    assert sorted(id(b) for pack in even for b in pack.branches) == sorted(map(id, Pack(trunks).branches))
+    assert len(even) == len(packs) + seed % 3 and sizes(even)[-1] <= sizes(packs)[-1]
+    assert all(len(pack.branches) <= budget.responses for pack in even)
+    if budget.responses == np.inf:
+        assert sizes(even)[-1] - sizes(even)[0] <= max(each.tokens for each in trunks)

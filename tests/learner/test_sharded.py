@@ -38,6 +38,11 @@ CASES = {
     "reduce after every pack": ("qwen2_5_vl", [], ["worker.actor.max_tokens_per_pack=100"]),
     "zero-2": ("qwen2_5_vl", [], ["worker.actor.fsdp.enable_full_shard=false", "worker.actor.max_tokens_per_pack=1"]),
     "hybrid": ("smolvlm", [], ["worker.actor.fsdp.fsdp_size=2", "worker.actor.fsdp.enable_rank0_init=false", U2]),
+    "hybrid, several packs": (
+        "qwen2_5_vl",
+        [],
+        ["worker.actor.fsdp.fsdp_size=2", "worker.actor.max_tokens_per_pack=100"],
+    ),
     "replicated": ("llama", [], ["worker.actor.fsdp.fsdp_size=1"]),
     "ulysses 4, frozen": ("qwen3_vl", [FREEZE], [U4]),
     "ulysses 4, more ranks than key heads": ("qwen2_5_vl", [], [U4, "worker.actor.max_tokens_per_pack=20"]),
@@ -49,6 +54,7 @@ CASES = {
     "plain path": ("llava", [], ["worker.actor.max_tokens_per_pack=100"]),
     "plain path, lora": ("qwen2_vl", [LORA], ["worker.actor.padding_free=false"]),
 }
+REDUCING_EVERY_PACK = ("reduce after every pack", "hybrid, several packs", "lora", "plain path, lora")
 
 
 def two_steps(learner, hand=0, hands=1):
@@ -66,7 +72,7 @@ def run_rank(rank, models, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout=TIMEOUT, rank=rank, world_size=RANKS)
     for name, (family, shared, layout) in CASES.items():
-        sharding.WHOLE_GRADIENT_SHARE = 0 if name in ("reduce after every pack", "lora", "plain path, lora") else 0.1
+        sharding.WHOLE_GRADIENT_SHARE = 0 if name in REDUCING_EVERY_PACK else 0.1
         config = config_for(models[family], *shared, *layout, f"trainer.n_gpus_per_node={RANKS}")
         width = config.worker.actor.ulysses_size
         learner = Learner(config, load_format(config), Ranks.of_this_process(CPU, width, TIMEOUT))

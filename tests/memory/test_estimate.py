@@ -26,6 +26,7 @@ FOUR += [f"{ACTOR}fsdp.enable_rank0_init=false"]
 CASES = {
     "checkpointing": ("qwen2", []),
     "no checkpointing": ("qwen2", [KEEP_ALL]),
+    "half checkpointed": ("qwen2", [f"{ACTOR}model.checkpointed_layers=3"]),
     "head norms": ("qwen3", [KEEP_ALL]),
     "several packs": ("qwen2", [KEEP_ALL, f"{ACTOR}max_tokens_per_pack=130"]),
     "plain path": ("qwen2", [f"{ACTOR}padding_free=false"]),

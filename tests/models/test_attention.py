@@ -1,45 +1,115 @@
 import itertools
+import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from torch.nn.attention.bias import causal_lower_right
 
+from easyr1.learner import fast_paths
 from easyr1.messages import UserError
-from easyr1.models import attention
-from easyr1.models.kernels import VarlenKernel
+from easyr1.models import attention, kernels, varlen
+from easyr1.models.kernels import KERNELS, SDPA, TORCH
+from tests.support.prompts import CPU, learner_for
 
-CPU = torch.device("cpu")
+SEGMENTS = [attention.Segment(*each) for each in [(9,), (4, 0), (1, 0), (6, 0), (1,), (3, 4), (2,)]]
 
 
-def stand_in_kernel(bottom_right):
+class StandIn(kernels.Kernel):
     """What a GPU kernel is documented to do, so that the rows and boundaries it would get are checked here too."""
 
-    def attend(query, key, value, bounds, scale, causal):
+    def __init__(self, bottom_right=True):
+        self.bottom_right = bottom_right
+
+    def attend(self, query, key, value, sequences, scale, causal):
         outputs = []
-        for (a, b), (c, d) in zip(
-            *map(itertools.pairwise, (bounds.queries.tolist(), bounds.keys.tolist())), strict=True
-        ):
-            assert b - a <= bounds.longest_query and d - c <= bounds.longest_key
-            mask = causal_lower_right(b - a, d - c) if bottom_right else torch.ones(b - a, d - c).tril().bool()
+        for (a, b), (c, d) in zip(*(itertools.pairwise(each.tolist()) for each in sequences[:2]), strict=True):
+            assert b - a <= sequences.max_seqlen_q and d - c <= sequences.max_seqlen_k
+            mask = torch.ones(b - a, d - c).tril((d - c) - (b - a) if self.bottom_right else 0).bool()
             parts = (each.transpose(0, 1)[None] for each in (query[a:b], key[c:d], value[c:d]))
-            output = torch.nn.functional.scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=True)
+            output = torch.nn.functional.scaled_dot_product_attention(
+                *parts, mask if causal else None, scale=scale, enable_gqa=True
+            )
             outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)
 
-    return VarlenKernel("stand-in", attend)
+    def forward(self, qkv, *options):
+        return self.attend(*qkv, *options), torch.zeros(qkv[0].shape[1::-1])
+
+    def backward(self, upstream, saved, *options):
+        return torch.func.vjp(lambda *qkv: self.attend(*qkv, *options), *saved[:3])[1](upstream)
 
 
-@pytest.mark.parametrize("kernel", [None, stand_in_kernel(bottom_right=True)], ids=["sdpa", "varlen"])
-def test_a_pack_equals_the_dense_definition(monkeypatch, kernel):
-    monkeypatch.setattr(attention, "varlen_kernel", lambda *_: kernel)
-    segments = [attention.Segment(*each) for each in [(9,), (4, 0), (1, 0), (6, 0), (1,), (3, 4), (2,)]]
+class Unbuilt(kernels.Kernel):
+    def forward(self, *_):
+        raise ImportError("undefined symbol: _ZN3c104cuda")
+
+
+def with_gradients(attend, heads):
     generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(26, heads, 8, generator=generator) for heads in (6, 2, 2)]
-    ours = attention.PackedLayout(segments, CPU).attend(0, *inputs, 0.3)
-    torch.testing.assert_close(ours, attention.dense_attention(segments, *inputs, 0.3))
+    inputs = [torch.randn(26, each, 8, generator=generator).requires_grad_() for each in heads]
+    output = attend(*inputs, 0.3)
+    return output, *torch.autograd.grad(output, inputs, torch.randn(output.shape, generator=generator))
 
 
-def test_the_start_up_check_refuses_a_kernel_that_aligns_top_left(monkeypatch):
-    monkeypatch.setattr(attention, "varlen_kernel", lambda *_: stand_in_kernel(bottom_right=False))
-    with pytest.raises(UserError, match=r"kernel \(stand-in\) is wrong.*padding_free=false"):
-        attention.check_kernel(CPU, torch.float32, 32)
+@pytest.mark.parametrize(("kernel", "compiled"), [(SDPA, False), (SDPA, True), (TORCH, False)])
+def test_a_pack_equals_the_dense_definition(monkeypatch, kernel, compiled):
+    monkeypatch.setitem(KERNELS, TORCH, StandIn())
+    layout = attention.packed_layout(SEGMENTS, kernel, CPU, compiled)
+    torch.testing.assert_close(
+        with_gradients(lambda *given: layout.attend(0, *given), (6, 2, 2)),
+        with_gradients(lambda *given: attention.dense_attention(SEGMENTS, *given), (6, 2, 2)),
+    )
+
+
+@pytest.mark.parametrize("kernel", [SDPA, TORCH])
+def test_a_towers_windows_equal_the_dense_definition(monkeypatch, kernel):
+    monkeypatch.setitem(KERNELS, TORCH, StandIn())
+    windows = varlen.Varlen.of_windows(np.array([0, 9, 10, 26]), kernel, CPU)
+    segments = [attention.Segment(length) for length in (9, 1, 16)]
+    torch.testing.assert_close(
+        with_gradients(lambda *given: windows.attend(0, *given), (2, 2, 2)),
+        with_gradients(lambda *given: attention.dense_attention(segments, *given, causal=False), (2, 2, 2)),
+    )
+
+
+def test_the_custom_op_is_what_it_declares():
+    qkv = [torch.randn(26, heads, 8, requires_grad=True) for heads in (6, 2, 2)]
+    layout = attention.packed_layout(SEGMENTS, SDPA, CPU, compiled=True)
+    outcomes = torch.library.opcheck(torch.ops.easyr1.attention, (*qkv, *layout.tensors, 0.3, True, SDPA))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_a_kernel_that_fails_or_aligns_top_left_gives_way_to_the_next(tiny_model, monkeypatch, caplog):
+    installed = {"FlashAttention 3": Unbuilt(), "FlashAttention 4": StandIn(bottom_right=False), TORCH: StandIn()}
+    for name, kernel in installed.items():
+        monkeypatch.setitem(KERNELS, name, kernel)
+    monkeypatch.setattr(fast_paths, "suitable_kernels", lambda *_: list(installed))
+    assert str(learner_for(tiny_model("qwen2_5_vl")).fast_paths).startswith("Attention: torch's FlashAttention 2.")
+    first, second = (record.message for record in caplog.records)
+    assert "without FlashAttention 3" in first and "undefined symbol" in first
+    assert "without FlashAttention 4" in second and "differ from the plain path's" in second
+
+
+def test_the_run_stops_if_even_sdpa_is_wrong(tiny_model, monkeypatch):
+    monkeypatch.setattr(attention, "bottom_right_mask", lambda query, key: torch.zeros(len(query), len(key)))
+    with pytest.raises(UserError, match=r"kernel \(SDPA\) is wrong.*padding_free=false"):
+        learner_for(tiny_model("llama"))
+
+
+@pytest.mark.parametrize(
+    ("generation", "dtype", "expected"),
+    [
+        (7, torch.float16, []),
+        (8, torch.bfloat16, [TORCH]),
+        (9, torch.bfloat16, ["FlashAttention 3", "FlashAttention 4", TORCH]),
+        (9, torch.float32, []),
+        (10, torch.bfloat16, ["FlashAttention 4", TORCH]),
+    ],
+)
+def test_kernels_suit_the_card(monkeypatch, generation, dtype, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    for name in ("FlashAttention 3", "FlashAttention 4"):
+        monkeypatch.setitem(sys.modules, KERNELS[name].module, SimpleNamespace(__spec__="installed"))
+    monkeypatch.setitem(sys.modules, KERNELS["FlashAttention 2"].module, None)
+    assert kernels.suitable_kernels(torch.device("cuda"), dtype) == expected

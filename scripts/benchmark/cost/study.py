@@ -1,5 +1,6 @@
 """Counting the phases of a step, and single layers, for the GPU recipes."""
 
+import json
 import logging
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -20,6 +21,14 @@ from easyr1.records import Trunk
 
 _ALONE = ["trainer.n_gpus_per_node=1", "worker.actor.fsdp.torch_dtype=bf16", "worker.actor.optim.strategy=adamw_bf16"]
 _ALONE += ["algorithm.disable_kl=true"]
+_COMPARED = {
+    "Bytes outside products, per decoder layer": ("Layers", "decoder layer", "other_bytes"),
+    "Bytes outside products, per vision block": ("Layers", "vision block", "other_bytes"),
+    "Lower bound of the trainable tower": ("Layers", "whole tower", "lower_bound_s"),
+    "Lower bound of the 7B update": ("Geometry3K", "update", "lower_bound_s"),
+    "Lower bound of the long-video update": ("Long video", "update", "lower_bound_s"),
+    "PCIe bytes per step, with offloading forced": ("Geometry3K, offloading forced", "step", "pcie_bytes"),
+}
 _COLUMNS = {  # the heading, and the unit
     "necessary_flops": ("TFLOP", 1e12),
     "recomputed_flops": ("recomputed", 1e12),
@@ -88,6 +97,16 @@ def show(title: str, rows: dict[str, Counts]) -> dict:
     return {name: asdict(counts) | {"lower_bound_s": counts.lower_bound_s} for name, counts in rows.items()}
 
 
+def against_baseline(results: dict) -> dict[str, float]:
+    """`baseline.json` is this study of commit 0eac3a8."""
+    baseline = json.loads(Path(__file__).with_name("baseline.json").read_text())
+    return {
+        title: results[table][row][count] / baseline[table][row][count]
+        for title, (table, row, count) in _COMPARED.items()
+        if table in results
+    }
+
+
 def study(scratch: Path) -> dict:
     print("Counts for one H100, not measurements. Compiled code is counted with Inductor's CPU back end.")
     log.setLevel(logging.ERROR)  # of keys that the smaller set-ups leave without effect
@@ -96,4 +115,7 @@ def study(scratch: Path) -> dict:
         phases, plan = count_step(RECIPES[recipe], scratch, *overrides)
         results[title] = show(title, phases) | {"plan": plan}
         print(describe_plan(plan, H100_BYTES))
+    print("\nAgainst the baseline: eager layers that all recompute, and unpinned offloading in every update")
+    for title, ratio in against_baseline(results).items():
+        print(f"{title:48}{ratio:6.2f}")
     return results

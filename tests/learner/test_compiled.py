@@ -1,0 +1,183 @@
+"""Compiled layers, the fast tower and partial checkpointing, against plain transformers.
+
+The `aot_eager` back end traces, partitions and guards as Inductor does, and builds no kernels. Inductor itself runs in
+test_compiled_ranks.py.
+"""
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from easyr1.learner.critic import Critic
+from easyr1.learner.packing import Pack
+from easyr1.learner.ranks import Ranks
+from easyr1.models import alignment, compiling, varlen
+from easyr1.models.head import _CHUNK_ELEMENTS, ChunkedHead, Distribution, HeadInput, score_logits
+from easyr1.models.registry import load_format
+from tests.support import oracle
+from tests.support.prompts import (
+    CPU,
+    assert_same_gradients,
+    config_for,
+    gradients_of,
+    learner_for,
+    log_probs_of,
+    mixed_trunks,
+    totals_of,
+)
+from tests.support.tiny_models import build
+
+COMPILE = "worker.actor.compile_layers=true"
+PARTIAL = "worker.actor.model.checkpointed_layers=1"
+KEEP_ALL = "worker.actor.model.enable_gradient_checkpointing=false"
+FREEZE = "worker.actor.model.freeze_vision_tower=true"
+
+
+@pytest.fixture(autouse=True)
+def without_kernels(monkeypatch):
+    monkeypatch.setattr(compiling, "BACKEND", "aot_eager")
+    torch.compiler.reset()
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+def assert_equals_transformers(learner, folder):
+    trunks = mixed_trunks(learner.actor.format)
+    ours, expected = gradients_of(learner, trunks), oracle.policy_gradient(folder, trunks)
+    torch.testing.assert_close(ours[0], expected[0], atol=1e-4, rtol=0)
+    assert_same_gradients(ours[1], expected[1])
+    torch.testing.assert_close(log_probs_of(learner.evaluate(trunks, "actor")), expected[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
+def test_compiled_layers_equal_transformers_and_never_compile_again(tmp_path, family):
+    folder = build(family, tmp_path, vision={} if family == "qwen2_vl" else {"intermediate_size": 100})  # unaligned
+    before = graphs()
+    learner = learner_for(folder, COMPILE, PARTIAL)
+    assert_equals_transformers(learner, folder)
+    # For the decoder and for the tower, one graph without gradients, one that keeps products and one that does not.
+    assert graphs() - before == 6 and learner.actor.layers.compiled and learner.actor.blocks.compiled
+    for seed, mixes in enumerate([[], [[]], [["image"]], [["image"] * 5, ["video"]]]):
+        trunks = mixed_trunks(learner.actor.format, mixes, lengths=[1] if seed < 3 else [2, 300], seed=seed)
+        gradients_of(learner, trunks, totals_of(mixed_trunks(learner.actor.format)))
+        learner.evaluate(trunks, "actor")
+    assert graphs() - before == 6
+
+
+def test_the_critic_is_compiled_with_the_actor(tiny_model):
+    results = []
+    for overrides in ([], [COMPILE, "worker.critic.model.checkpointed_layers=1"]):
+        config = config_for(tiny_model("qwen3"), "algorithm.adv_estimator=gae", *overrides)
+        critic = Critic(config, load_format(config).processor.chat_template, Ranks(CPU))
+        torch.nn.init.constant_(critic.actor.model.get_output_embeddings().weight, 0.1)  # at zero, no gradient passes
+        trunks = mixed_trunks(critic.actor.format)
+        for branch in Pack(trunks).branches:
+            branch.values, branch.returns = np.zeros_like(branch.advantages), branch.advantages
+        results.append(gradients_of(critic, trunks))
+    assert critic.actor.layers.compiled and critic.actor.layers.checkpointed == 1
+    torch.testing.assert_close(results[1][0], results[0][0], atol=1e-4, rtol=0)
+    assert_same_gradients(results[1][1], results[0][1])
+
+
+@pytest.mark.parametrize(
+    ("checkpointed", "runs"), [(0, [1, 1, 1]), (1, [2, 1, 2]), (99, [2, 2, 2]), ("auto", [2, 2, 2])]
+)
+def test_only_the_checkpointed_layers_run_twice(tiny_model, checkpointed, runs):
+    learner = learner_for(tiny_model("qwen2_5_vl"), f"worker.actor.model.checkpointed_layers={checkpointed}")
+    body, calls = learner.actor.model.model, []
+    watched = [*(layer.input_layernorm for layer in body.language_model.layers), body.visual.blocks[1].norm1]
+    for norm in watched:
+        norm.register_forward_pre_hook(lambda norm, _: calls.append(norm))
+    trunks = mixed_trunks(learner.actor.format, [["image"]])
+    assert learner.accumulate_gradients(trunks, totals_of(trunks)).checkpointed_layers == sum(runs[:2]) - 2
+    assert [calls.count(norm) for norm in watched] == runs
+    learner.optimizer.zero_grad()
+    assert_equals_transformers(learner, tiny_model("qwen2_5_vl"))
+
+
+def test_a_frozen_tower_takes_many_images_in_one_call(tiny_model, monkeypatch):
+    plain = learner_for(tiny_model("qwen2_5_vl"), FREEZE)
+    learner = learner_for(tiny_model("qwen2_5_vl"), FREEZE, COMPILE, KEEP_ALL)
+    trunks, calls = mixed_trunks(learner.actor.format, [["image"] * 3, ["image"] * 4]), []
+    learner.actor.tower.adapter.tower.register_forward_pre_hook(lambda _, args: calls.append(len(args[0])))
+    expected = log_probs_of(plain.evaluate(trunks, "actor"))
+    torch.testing.assert_close(log_probs_of(learner.evaluate(trunks, "actor")), expected, atol=1e-4, rtol=0)
+    [patches] = calls
+    learner.actor.tower.cache.clear()
+    monkeypatch.setattr("easyr1.models.tower.FROZEN_BATCH_PATCHES", 150)
+    torch.testing.assert_close(log_probs_of(learner.evaluate(trunks, "actor")), expected, atol=1e-4, rtol=0)
+    assert 1 < len(calls[1:]) < 7 and max(calls[1:]) <= 150 and sum(calls[1:]) == patches
+
+
+def no_compiler(*_, **__):
+    raise RuntimeError("no working C++ compiler")
+
+
+def off_by_a_tenth(graph, inputs, options):
+    return lambda *arguments: [1.1 * each for each in graph(*arguments)]
+
+
+@pytest.mark.parametrize(("backend", "cause"), [(no_compiler, "no working C++"), (off_by_a_tenth, "differ from")])
+def test_layers_that_fail_their_check_run_eagerly(tiny_model, monkeypatch, caplog, backend, cause):
+    monkeypatch.setattr(compiling, "BACKEND", backend)
+    learner = learner_for(tiny_model("qwen2_5_vl"), COMPILE)
+    assert_equals_transformers(learner, tiny_model("qwen2_5_vl"))
+    [warning] = [record.message for record in caplog.records]
+    assert "goes on without compiled layers" in warning and cause in warning
+    assert str(learner.fast_paths) == "Attention: SDPA. Compiled: nothing."
+
+
+def test_a_wrong_gradient_fails_the_check_too(tiny_model, monkeypatch, caplog):
+    backward = varlen._attention_backward
+    monkeypatch.setattr(varlen, "_attention_backward", lambda upstream, *rest: backward(2 * upstream, *rest))
+    assert not learner_for(tiny_model("llama"), COMPILE, KEEP_ALL).actor.layers.compiled
+    assert "differ from" in caplog.text
+
+
+def test_a_graph_that_fails_to_build_later_runs_eagerly(tiny_model, monkeypatch, caplog):
+    learner = learner_for(tiny_model("llama"), COMPILE, KEEP_ALL)
+    monkeypatch.setattr(compiling, "BACKEND", no_compiler)
+    assert_equals_transformers(learner, tiny_model("llama"))
+    trunks = mixed_trunks(learner.actor.format)
+    assert learner.accumulate_gradients(trunks, totals_of(trunks)).compiled_layers == 0
+    assert caplog.text.count("goes on without compiled layers") == 1
+
+
+def test_a_wrong_tower_gives_way_to_transformers_own(tmp_path, monkeypatch, caplog):
+    folder = build("qwen2_5_vl", tmp_path, vision={"intermediate_size": 100})
+    monkeypatch.setattr(alignment, "pad", lambda tensor, sides: torch.nn.functional.pad(tensor, sides, value=0.1))
+    learner = learner_for(folder, COMPILE, KEEP_ALL)
+    assert "goes on without the fast vision tower" in caplog.text
+    assert learner.actor.layers.compiled and not learner.actor.blocks.compiled
+    assert_equals_transformers(learner, folder)
+
+
+def test_the_compiled_head_equals_the_definition_for_any_number_of_rows(monkeypatch):
+    monkeypatch.setitem(_CHUNK_ELEMENTS, "cpu", 50 * 8)
+    generator, before = torch.Generator().manual_seed(0), graphs()
+    distribution = Distribution(0.7, torch.tensor([3, 49]), top_k=20, top_p=0.9)
+    for rows in (5, 8, 17, 1, 30):
+        hidden, weight, reference = (torch.randn(each, 6, generator=generator) for each in (rows, 50, rows))
+        inputs, targets = (hidden.requires_grad_(), weight.requires_grad_()), torch.arange(rows) + 4
+        head = ChunkedHead(distribution, entropy_gradient=True, compile=True)
+        ours = head(HeadInput(*inputs), targets, HeadInput(reference, weight.detach()))
+        plain = score_logits(hidden @ weight.T, targets, distribution, reference @ weight.detach().T)
+        results = [(each, *torch.autograd.grad(each.sum(), inputs)) for each in (ours, plain)]
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert graphs() - before == 2
+
+
+def test_a_compiled_run_is_the_eager_run(project, caplog):
+    """Its engine runs the very layers that the learner has compiled."""
+    folder = project()
+    compiled, eager = (
+        folder.train(COMPILE, PARTIAL, "trainer.max_steps=1"),
+        folder.train("trainer.max_steps=1", name="eager"),
+    )
+    assert "Attention: SDPA. Compiled: decoder layers." in caplog.text
+    assert_same_gradients(compiled.gradients(), eager.gradients())
+    for run, expected in ((compiled, [2, 1]), (eager, [0, 2])):
+        assert [*run.series("perf/compiled_layers"), *run.series("perf/checkpointed_layers")] == expected
