@@ -173,3 +173,49 @@ def test_every_example_loads(file, monkeypatch):
     keys = ("train_files", "val_files") if file.stem.startswith("alfworld") else ()
     tables = [f"data.{key}=examples/digits/val.jsonl" for key in keys]
     assert build_config(file, tables, check_hardware=False).worker.rollout.n > 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "compiles"),
+    [
+        ([], 1, True),
+        ([], 0, False),
+        (["worker.actor.use_torch_compile=false"], 1, False),
+        (["worker.actor.compile_layers=False"], 1, False),
+        (["worker.actor.compile_layers='true'", "worker.actor.use_torch_compile=false"], 0, True),
+    ],
+)
+def test_layers_compile_on_a_gpu_unless_told_otherwise(load, overrides, gpus, compiles):
+    assert load(*overrides, gpus=gpus).compiles_layers is compiles
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("worker.actor.compile_layers=all", "expected true or false or auto"),
+        ("worker.actor.model.checkpointed_layers=-1", "must be at least 0"),
+        ("worker.actor.model.checkpointed_layers=true", "expected a whole number or auto"),
+        ("worker.actor.max_tokens_per_pack=16k", "expected a whole number or auto"),
+    ],
+)
+def test_the_automatic_keys_take_auto_or_a_value(load, override, message):
+    assert message in mistakes(load, override)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "note"),
+    [
+        (["actor.compile_layers=true", "actor.padding_free=false"], 1, "off: worker.actor.compile_layers"),
+        (
+            ["actor.model={checkpointed_layers: 2, enable_gradient_checkpointing: false}"],
+            1,
+            "false: worker.actor.model.checkpointed_layers",
+        ),
+        (["offload_interval=step"], 1, "true: worker.offload_interval"),
+        (["offload_interval=never", "actor.offload.offload_params=true"], 1, "never: worker.actor.offload"),
+        (["actor.max_tokens_per_pack=auto"], 0, "fit it to: worker.actor.max_tokens_per_pack"),
+    ],
+)
+def test_speed_keys_without_effect_are_noted(load, caplog, overrides, gpus, note):
+    load(*(f"worker.{each}" for each in overrides), gpus=gpus)
+    assert note in caplog.text

@@ -1,11 +1,13 @@
 """FSDP2 and Ulysses on real gloo ranks, against one unsharded learner. One launch runs many cases."""
 
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from easyr1.learner import sharding
 from easyr1.learner.learner import Learner
@@ -102,3 +104,25 @@ def test_four_ranks_equal_one(sharded, name):
     torch.testing.assert_close(scores, expected[1], atol=1e-4, rtol=0)
     assert_same_gradients(gradients, expected[2])
     torch.testing.assert_close(weights, expected[3], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("tokens_per_pack", "packs"), [(10_000, 1), (1, 9)])
+def test_nodes_all_reduce_once_per_optimizer_step(tiny_model, monkeypatch, tokens_per_pack, packs):
+    """Two nodes of two ranks. The calls are only counted, so the other ranks need not exist."""
+    monkeypatch.setattr(sharding, "WHOLE_GRADIENT_SHARE", 0)  # as for a large model
+    layout = ["worker.actor.fsdp={fsdp_size: 2, enable_rank0_init: false}", f"trainer.n_gpus_per_node={RANKS}"]
+    config = config_for(tiny_model("qwen2"), *layout, f"worker.actor.max_tokens_per_pack={tokens_per_pack}")
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
+    try:
+        learner = Learner(config, load_format(config), Ranks.of_this_process(CPU, 1, TIMEOUT))
+        trunks = mixed_trunks(learner.actor.format, [[], [], []], [2, 3, 4])
+        with (
+            mock.patch.object(dist, "all_reduce") as all_reduce,
+            mock.patch.object(learner, "head", wraps=learner.head),
+        ):
+            learner.accumulate_gradients(trunks, totals_of(trunks))
+            assert learner.head.call_count == packs
+    finally:
+        dist.destroy_process_group()
+    of_gradients = [call for call in all_reduce.call_args_list if call.args[0].numel() > 1]
+    assert len(of_gradients) == len(learner.actor.layers.layers) + 1  # one for each layer, and the root

@@ -27,6 +27,7 @@ CASES = {
     "checkpointing": ("qwen2", []),
     "no checkpointing": ("qwen2", [KEEP_ALL]),
     "half checkpointed": ("qwen2", [f"{ACTOR}model.checkpointed_layers=3"]),
+    "compiled": ("qwen2", [f"{ACTOR}model.checkpointed_layers=2", f"{ACTOR}compile_layers=true"]),
     "head norms": ("qwen3", [KEEP_ALL]),
     "several packs": ("qwen2", [KEEP_ALL, f"{ACTOR}max_tokens_per_pack=130"]),
     "plain path": ("qwen2", [f"{ACTOR}padding_free=false"]),

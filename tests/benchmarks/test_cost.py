@@ -1,0 +1,107 @@
+"""The cost study's counts are held here, so that a slower update shows without a GPU.
+
+After a change that is meant to move them, run `python scripts/bench.py --study cost`, and copy its figures here and
+into docs/performance.md.
+"""
+
+import json
+
+import pytest
+import torch
+from benchmark.cost.counter import GPU, Counter
+from benchmark.fresh import in_fresh_process
+from benchmark.recipes import RECIPES
+from benchmark.step import OFFLOADING
+
+from tests.support.runs import ROOT
+
+GB = 2**30
+BASELINE = json.loads((ROOT / "scripts/benchmark/cost/baseline.json").read_text())
+
+
+def counted(function, *arguments):
+    """The study patches torch, so it gets a process of its own."""
+    return in_fresh_process("cost.study", function, *arguments)[0]
+
+
+@pytest.fixture(scope="module")
+def layers(tmp_path_factory):
+    return counted("count_layers", tmp_path_factory.mktemp("layers"))
+
+
+@pytest.fixture(scope="module")
+def step(tmp_path_factory):
+    """The whole 7B model. Offloading changes no kernel, so one step shows the transfers and the arithmetic."""
+    return counted("count_step", RECIPES["geometry3k"], tmp_path_factory.mktemp("step"), *OFFLOADING)[0]
+
+
+def test_the_counter_on_a_worked_example():
+    with Counter() as counter:
+        inputs, weight = torch.empty(10, 16, device=GPU), torch.empty(16, 6, device=GPU)
+        doubled = inputs * 2  # reads and writes 640 bytes
+        total = (doubled @ weight).view(-1).sum()  # 2 x 10 x 16 x 6 FLOPs, on rows of 24 bytes. The sum moves 244.
+        total.item()
+        torch.ones(100).to(GPU, non_blocking=True)
+        doubled.cpu()
+    counts = counter.counts
+    assert (counts.necessary_flops, counts.unaligned_flops, counts.recomputed_flops) == (1920, 1920, 0)
+    assert (counts.host_syncs, counts.pcie_bytes, counts.blocking_pcie_bytes) == (2, 400 + 640, 640)
+    assert counts.other_bytes == pytest.approx(1280 + 244, abs=4)
+
+
+def test_a_layer_needs_six_flops_per_weight_and_token(layers):
+    weights = 3584 * (3584 + 512 + 512 + 3584 + 3 * 18944)
+    in_products = 6 * weights * 16_520
+    assert in_products < layers["decoder layer"].necessary_flops < 1.03 * in_products  # attention is the rest
+
+
+@pytest.mark.parametrize(("row", "gigabytes", "launches"), [("decoder layer", 11.8, 72), ("vision block", 5.0, 0)])
+def test_a_layer_moves_a_third_of_the_bytes_that_it_did(layers, row, gigabytes, launches):
+    counts = layers[row]
+    assert counts.other_bytes <= 0.35 * BASELINE["Layers"][row]["other_bytes"]
+    assert (counts.other_bytes / GB, counts.launches) == pytest.approx((gigabytes, launches), rel=0.02)
+    assert counts.host_syncs == counts.pcie_bytes == 0
+
+
+def test_a_layer_that_is_not_checkpointed_repeats_no_product(layers):
+    counts = layers["not checkpointed"]
+    assert counts.recomputed_flops < 0.005 * counts.necessary_flops  # attention's backward kernel makes scores again
+
+
+def test_the_tower_is_aligned_and_faster(layers):
+    tower = layers["whole tower"]
+    assert tower.unaligned_flops == tower.host_syncs == 0
+    assert BASELINE["Layers"]["whole tower"]["lower_bound_s"] / tower.lower_bound_s >= 1.7
+
+
+def test_the_update_is_faster_for_the_same_arithmetic(step):
+    update, before = step["update"], BASELINE["Geometry3K"]["update"]
+    assert before["lower_bound_s"] / update.lower_bound_s >= 1.35
+    assert update.necessary_flops == pytest.approx(before["necessary_flops"], rel=0.01)
+
+
+def test_forced_offloading_moves_state_once_a_step_and_behind_the_kernels(step):
+    whole = step["step"]
+    assert whole.pcie_bytes <= 0.4 * BASELINE["Geometry3K, offloading forced"]["step"]["pcie_bytes"]
+    assert whole.blocking_pcie_bytes < 0.001 * whole.pcie_bytes
+
+
+HELD = {  # lower bound in seconds, launches, host synchronisations, GB in collectives, GB across PCIe
+    "reference": (0, 0, 0, 0, 0),
+    "old log-probs": (0, 0, 0, 0, 0),
+    "update": (0, 0, 0, 0, 0),
+}
+
+
+@pytest.mark.parametrize("phase", HELD)
+def test_the_counts_of_a_step_hold(step, phase):
+    counts = step[phase]
+    figures = (counts.lower_bound_s, counts.launches, counts.host_syncs, counts.collective_bytes / GB)
+    assert (*figures, counts.pcie_bytes / GB) == pytest.approx(HELD[phase], rel=0.02, abs=0.01)
+
+
+def test_long_video_waits_for_the_gpu_only_between_mini_batches(tmp_path):
+    """With Ulysses and a frozen tower. Depth changes no wait, so one layer will do."""
+    phases, _ = counted("count_step", RECIPES["long_video"].with_depth(1, 1), tmp_path)
+    assert (phases["old log-probs"].host_syncs, phases["update"].host_syncs) == (0, 0)
+    assert phases["step"].unaligned_flops == 0
