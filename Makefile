@@ -4,6 +4,8 @@ CONFIG ?= examples/config.yaml
 ARGS ?=
 
 UV := .venv/bin/uv
+PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export UV_SYSTEM_CERTS ?= 1
 # Without cached bytecode, every worker spends half a minute compiling torch and transformers.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,13 +14,24 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | head -n 1)
 # A machine that has torch and a GPU but no network, such as a container, checks itself with its own Python.
 GPU_PYTHON ?= $(shell $(PYTHON) -c 'import pytest, torch, transformers' 2>/dev/null && echo $(PYTHON) || echo .venv/bin/python)
 
-.PHONY: train test test-games test-wheel test-vllm lint gpu-check soak lock
+.PHONY: train test test-slow test-browser chromium test-games test-wheel test-vllm lint gpu-check soak lock
 
 train: .venv/installed
 	.venv/bin/python -m easyr1.main config=$(CONFIG) $(ARGS)
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile -m "not gpu and not vllm and not games" $(ARGS)
+	$(PYTEST) -m "not (slow or browser or gpu or vllm or games)" $(ARGS)
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow $(ARGS)
+
+test-browser: .venv/installed chromium
+	$(PYTEST) -m browser $(ARGS)
+
+chromium:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
+		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq --no-install-recommends chromium >/dev/null; } || \
+		{ echo "Install Chromium, and put it on PATH as chromium."; exit 1; }
 
 test-games: .venv/games-installed
 	.venv/bin/pytest -q -m games tests/environments $(ARGS)

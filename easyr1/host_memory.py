@@ -1,14 +1,35 @@
-"""Sparing a CPU run its page faults. By default each large tensor is mapped afresh, which can cost half an update."""
+"""Settings of the host's memory management that cost a run time by default."""
 
 import ctypes
+import gc
 import os
 import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Pause the garbage collector. It would scan the million objects that the imports make, again and again."""
+    if "torch" in sys.modules or not gc.isenabled():  # the process is a caller's
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # they last as long as the process
+        gc.enable()
+
+
 def use_huge_pages() -> None:
-    """Before torch is imported. Workers that this process starts inherit it."""
+    """By default each large tensor is mapped afresh, and its page faults can cost half an update on a CPU.
+
+    Call it before torch is imported. Workers that this process starts inherit it.
+    """
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 

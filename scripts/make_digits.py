@@ -1,4 +1,4 @@
-"""Write the example data in examples/digits/ from scikit-learn's handwritten digits.
+"""Write the example data in examples/digits/ from scikit-learn's handwritten digits. Install that package first.
 
 The digits are UCI's "Optical Recognition of Handwritten Digits", by E. Alpaydin and C. Kaynak (CC BY 4.0).
 """

@@ -5,11 +5,25 @@ from functools import cache
 
 import pytest
 
+from easyr1.host_memory import importing_torch
+
 # Set before any library reads them. Subprocesses inherit them.
 os.environ.setdefault("EASYR1_CACHE", tempfile.mkdtemp(prefix="easyr1-cache-"))
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("WANDB_MODE", "offline")
+
+with importing_torch():  # or every full collection in a test would scan them
+    import transformers.modeling_layers  # noqa: F401
+
+    import tests.support.tiny_models  # noqa: F401
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker("browser")
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from easyr1.cluster.executor import Executor, WorkerLost
 from easyr1.cluster.machine import Meeting, claim_device, join_ranks, open_meeting
 from easyr1.cluster.phases import OutOfMemory
+from easyr1.cluster.ray_actor import Rank
 from easyr1.cluster.ray_pixels import PixelOwner, RayPixels
 from easyr1.cluster.worker import EngineWorker, LearnerWorker, Worker, WorkerSpec
 from easyr1.messages import RowFault, UserError, listing, log, warn_once
@@ -40,8 +41,8 @@ class Call(NamedTuple):
     reference: Any
 
 
-class _Host:
-    """The actor. It builds the worker once all ranks know where to meet."""
+class Host:
+    """What runs in a rank's actor. It builds the worker once all ranks know where to meet."""
 
     def __init__(self) -> None:
         self.warnings = BufferingHandler(capacity=10_000)
@@ -92,7 +93,7 @@ class RayExecutor(Executor):
         nodes = [place // (config.trainer.n_gpus_per_node or 1) for place in places]
         try:
             for node in nodes:
-                self.actors.append(self._actor(_Host, node, **share))
+                self.actors.append(self._actor(Rank, node, **share))
             # Ray retries a worker that cannot start for ever.
             [meeting] = self.results([self._start(0, "open_meeting")], max(self.timeout, _START_SECONDS))
         except BaseException:

@@ -13,6 +13,8 @@ from tests.support.agents import ENVIRONMENT, WORKFLOW, agent_settings
 from tests.support.prompts import assert_same_gradients
 from tests.support.runs import MIXED_ROWS
 
+pytestmark = pytest.mark.slow
+
 DUMP = "trainer.dump_rollouts=true"
 SEES = "worker.agent.kwargs.sees=true"
 HERMES = "worker.agent.tool_call_parser=hermes"

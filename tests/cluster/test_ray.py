@@ -18,6 +18,8 @@ from easyr1.cluster.dealing import deal
 from tests.support.prompts import assert_same_gradients
 from tests.support.runs import MIXED_ROWS, Project, alive, children, wait_for
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = [
     *("data.rollout_batch_size=8", "worker.actor.optim.lr=1e-5", "data.val_files=val.jsonl", "trainer.save_freq=1"),
     *("algorithm.disable_kl=false", "algorithm.use_kl_loss=true", "algorithm.kl_penalty=low_var_kl"),

@@ -12,14 +12,28 @@ import torch
 
 from easyr1.cluster.ray_cluster import connected
 from easyr1.cluster.separate import SeparateWorkers
+from easyr1.cluster.workers import Workers
 from easyr1.messages import UserError
 from easyr1.training.sampler import Sampler
 from tests.support.agents import WORKFLOW, agent_settings
 from tests.support.prompts import assert_same_gradients, config_for
 from tests.support.runs import MIXED_ROWS
 
+pytestmark = pytest.mark.slow
+
 SEPARATE = ["worker.hybrid_engine=false", "trainer.n_gpus_per_node=2"]
 DUMP = "trainer.dump_rollouts=true"
+# The default loss. It runs out of memory once on the last rank, as soon as a checkpoint exists.
+GREEDY_LOSS = """
+import os, pathlib, torch
+
+def loss(inputs):
+    here = pathlib.Path({folder!r})
+    if os.environ.get("RANK") == "1" and (here / "run/global_step_1").exists() and not (here / "once").exists():
+        (here / "once").touch()
+        torch.empty(2**55)
+    return -inputs.advantages * inputs.log_ratio.exp()
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -136,3 +150,15 @@ def test_the_explorer_may_ask_and_validation_sees_the_newest_weights(project):
     checkpoint = f"trainer.load_checkpoint_path={run.folder}/global_step_4"
     alone = folder.train(*validation, checkpoint, "trainer.val_only=true", name="evaluation")
     assert alone.series("val/reward_score") == run.series("val/reward_score")[1:2]
+
+
+def test_an_overflow_on_one_of_two_ranks_restarts_both(project, caplog, monkeypatch):
+    """It is here for the cluster."""
+    monkeypatch.setattr(Workers, "card_memory", lambda _: 80 * 2**30)
+    folder = project()
+    (folder.folder / "loss.py").write_text(GREEDY_LOSS.format(folder=str(folder.folder)))
+    settings = ["trainer.max_steps=4", "trainer.save_freq=1", "worker.actor.optim.lr=1e-5"]
+    run = folder.train(*settings, "trainer.n_gpus_per_node=2", "worker.actor.loss_type=loss.py:loss")
+    assert "Rank 1: Out of memory in the update. Restarting" in caplog.text
+    assert run.series("perf/checkpointed_layers")[::3] == [0, 2]
+    assert_same_gradients(run.gradients(), folder.train(*settings, name="one").gradients())

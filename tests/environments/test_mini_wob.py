@@ -13,6 +13,8 @@ import pytest
 
 from easyr1.messages import UserError
 
+pytestmark = pytest.mark.browser
+
 ROOT = Path(__file__).parents[2]
 
 

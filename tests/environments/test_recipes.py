@@ -8,12 +8,13 @@ from easyr1.config.load import parse_values
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "examples/agents"
+NEEDS = {"world": pytest.mark.games, "wob": pytest.mark.browser, "webrl": pytest.mark.browser}
 
 
 @pytest.mark.parametrize(
     "recipe",
     [
-        pytest.param(path, id=path.stem, marks=[pytest.mark.games] * ("world" in path.stem))
+        pytest.param(path, id=path.stem, marks=[mark for word, mark in NEEDS.items() if word in path.stem])
         for path in [*sorted(RECIPES.glob("*.yaml")), ROOT / "examples/webrl.yaml"]
     ],
 )

@@ -28,6 +28,8 @@ from tests.support.prompts import (
 )
 from tests.support.tiny_models import build
 
+pytestmark = pytest.mark.slow
+
 COMPILE = "worker.actor.compile_layers=true"
 PARTIAL = "worker.actor.model.checkpointed_layers=1"
 KEEP_ALL = "worker.actor.model.enable_gradient_checkpointing=false"

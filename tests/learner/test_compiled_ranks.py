@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch._dynamo.utils import counters
 
 from easyr1.cluster.machine import claim_device
@@ -28,7 +27,10 @@ from tests.support.prompts import (
     mixed_trunks,
     totals_of,
 )
+from tests.support.ranks import spawn
 from tests.support.tiny_models import build
+
+pytestmark = pytest.mark.slow
 
 TIMEOUT = timedelta(seconds=600)
 COMPILE = ["worker.actor.compile_layers=true", "worker.actor.model.checkpointed_layers=1"]
@@ -115,7 +117,7 @@ def run_rank(rank, folder, scratch):
 def ranks(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("compiled")
     folder = build("qwen2_5_vl", scratch / "model", vision={"intermediate_size": 99})  # unaligned, and sharded unevenly
-    mp.spawn(run_rank, (folder, scratch), nprocs=2)
+    spawn(run_rank, (folder, scratch), ranks=2)
     expected = oracle.policy_gradient(folder, mixed_trunks(load_format(config_for(folder))))
     return torch.load(scratch / "results.pt") | {"folder": folder, "transformers": expected}
 

@@ -3,9 +3,9 @@
 from datetime import timedelta
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 
 from easyr1.learner.learner import Learner
 from easyr1.learner.ranks import Ranks
@@ -14,6 +14,9 @@ from easyr1.models.registry import load_format
 from easyr1.records import Branch, Trunk
 from tests.support.memory import peak_rise
 from tests.support.prompts import CPU, config_for, medium, totals_of
+from tests.support.ranks import spawn
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_heads_memory_does_not_grow_with_the_tokens():
@@ -46,7 +49,7 @@ def measure_rank(rank, model, folder):
 
 
 def test_ulysses_2_cuts_a_ranks_activations(tiny_model, tmp_path):
-    mp.spawn(measure_rank, (tiny_model("qwen2_5_vl"), tmp_path), nprocs=2)
+    spawn(measure_rank, (tiny_model("qwen2_5_vl"), tmp_path), ranks=2)
     whole, split = map(max, zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), strict=True))
     print(f"\nUlysses 2: {split / 2**20:.0f} MB on the fuller rank, against {whole / 2**20:.0f}: {split / whole:.2f}")
     assert split <= 0.6 * whole

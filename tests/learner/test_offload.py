@@ -6,6 +6,8 @@ from tests.support.offloading import OFFLOAD, offloading_on_cpu
 from tests.support.prompts import CPU, learner_for, mixed_trunks, totals_of
 from tests.support.runs import MIXED_ROWS, assert_identical
 
+pytestmark = pytest.mark.slow
+
 KL = ["algorithm.disable_kl=false", "algorithm.use_kl_loss=true", "algorithm.kl_penalty=low_var_kl"]
 RUNS = {
     "frozen tower": ["worker.actor.model.freeze_vision_tower=true"],

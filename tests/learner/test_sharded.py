@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from easyr1.learner import sharding
@@ -24,7 +23,10 @@ from tests.support.prompts import (
     mixed_trunks,
     totals_of,
 )
+from tests.support.ranks import spawn
 from tests.support.tiny_models import VISION_FAMILIES, build
+
+pytestmark = pytest.mark.slow
 
 RANKS = 4
 TIMEOUT = timedelta(seconds=120)
@@ -91,7 +93,7 @@ def sharded(tiny_model, tmp_path_factory):
     models["nine_heads"] = build(
         "llama", folder / "nine", {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3}
     )
-    mp.spawn(run_rank, (models, folder), nprocs=RANKS)
+    spawn(run_rank, (models, folder), ranks=RANKS)
     return models, folder
 
 

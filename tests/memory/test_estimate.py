@@ -61,7 +61,7 @@ def last_rank(config):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(x, marks=[pytest.mark.slow] * (x == "compiled")) for x in CASES])
 def test_the_estimate_is_near_the_measured_peak(models, case):
     family, overrides = CASES[case]
     config = config_for(models[family], *BASE, *overrides)

@@ -84,7 +84,7 @@ def test_with_everything_explicit_there_is_no_plan(planner):
     assert not has_automatic_keys(planner(79, f"{PACK}=16384", f"{LAYERS}=3").config)
 
 
-@pytest.mark.parametrize(("gigabytes", "interval"), [(79, "never"), (44, "step"), (34, "update")])
+@pytest.mark.parametrize(("gigabytes", "interval"), [(79, "never"), (44, "step"), (30, "update")])
 def test_state_moves_as_seldom_as_memory_allows(planner, gigabytes, interval):
     each = planner(gigabytes, *OFFLOAD, f"{PACK}=12288", "worker.rollout.gpu_memory_utilization=0.7")
     assert first_choice(each)[INTERVAL] == interval

@@ -1,12 +1,16 @@
 import pytest
 import torch
-from scipy.stats import chisquare
 
 from easyr1.rollout.engine import Sampling
 from easyr1.rollout.sampling import sample_tokens
 
 LOGITS = torch.randn(23, generator=torch.Generator().manual_seed(0))
 BANNED = torch.tensor([2, 22])
+
+
+def chi_square_p_value(counts, expected):
+    statistic = ((counts.double() - expected) ** 2 / expected).sum()
+    return torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2, dtype=torch.float64), statistic / 2)
 
 
 @pytest.mark.parametrize("sampling", [Sampling(1), Sampling(1, temperature=2.0), Sampling(1, top_k=6)])
@@ -18,7 +22,7 @@ def test_tokens_follow_the_distribution_that_is_reported(sampling):
     tokens, log_probs = sample_tokens(LOGITS.expand(40_000, -1), torch.arange(40_000), 3, sampling, BANNED)
     counts = tokens.bincount(minlength=23)
     assert not counts[probs == 0].any()
-    assert chisquare(counts[probs > 0], 40_000 * probs[probs > 0]).pvalue > 1e-3
+    assert chi_square_p_value(counts[probs > 0], 40_000 * probs[probs > 0]) > 1e-3
     torch.testing.assert_close(log_probs, probs[tokens].log().float())
 
 
@@ -29,4 +33,4 @@ def test_neighbouring_seeds_and_steps_are_independent():
         ]
 
     for other in (draw(0, 1), draw(1, 0), draw(1, 1)):
-        assert chisquare((4 * draw(0, 0) + other).bincount()).pvalue > 1e-3
+        assert chi_square_p_value((4 * draw(0, 0) + other).bincount(), 20_000 / 16) > 1e-3

@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -26,8 +25,7 @@ OFF_THE_NETWORK = [
 @pytest.fixture(scope="module")
 def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
+    assert chromium, "Chromium is not on PATH. `make test-browser` installs it."
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

@@ -13,6 +13,8 @@ from tests.support import oracle
 from tests.support.prompts import assert_same_gradients
 from tests.support.runs import MIXED_ROWS, REWARD
 
+pytestmark = pytest.mark.slow
+
 KL = ["algorithm.disable_kl=false", "algorithm.kl_coef=0.1"]
 DUMP = "trainer.dump_rollouts=true"
 

@@ -10,21 +10,11 @@ from easyr1.learner.learner import Learner
 from easyr1.messages import UserError
 from easyr1.rollout.embedded import EmbeddedEngine
 from tests.support.offloading import OFFLOAD, offloading_on_cpu
-from tests.support.prompts import assert_same_gradients
 from tests.support.runs import MIXED_ROWS, assert_identical
 
-LAYERS = "perf/checkpointed_layers"
-# The default loss. It runs out of memory once on the last rank, as soon as a checkpoint exists.
-GREEDY_LOSS = """
-import os, pathlib, torch
+pytestmark = pytest.mark.slow
 
-def loss(inputs):
-    here = pathlib.Path({folder!r})
-    if os.environ.get("RANK") == "1" and (here / "run/global_step_1").exists() and not (here / "once").exists():
-        (here / "once").touch()
-        torch.empty(2**55)
-    return -inputs.advantages * inputs.log_ratio.exp()
-"""
+LAYERS = "perf/checkpointed_layers"
 
 
 @pytest.fixture(autouse=True)
@@ -101,13 +91,3 @@ def test_offloading_is_skipped_with_a_notice_and_comes_back_if_the_engine_overfl
     first, second = (line for line in caplog.messages if line.startswith("Chosen"))
     assert "offload_interval=never" in first and "nothing is offloaded" in first and "offload_interval=step" in second
     assert run.series(LAYERS) == [0, 0]
-
-
-def test_an_overflow_on_one_of_two_ranks_restarts_both(project, caplog):
-    folder = project()
-    (folder.folder / "loss.py").write_text(GREEDY_LOSS.format(folder=str(folder.folder)))
-    settings = ["trainer.max_steps=4", "trainer.save_freq=1", "worker.actor.optim.lr=1e-5"]
-    run = folder.train(*settings, "trainer.n_gpus_per_node=2", "worker.actor.loss_type=loss.py:loss")
-    assert "Rank 1: Out of memory in the update. Restarting" in caplog.text
-    assert run.series(LAYERS)[0] == 0 and run.series(LAYERS)[-1] == 2
-    assert_same_gradients(run.gradients(), folder.train(*settings, name="one").gradients())

@@ -12,6 +12,8 @@ from tests.support import oracle
 from tests.support.prompts import CPU, assert_same_gradients, config_for, gradients_of, mixed_trunks
 from tests.support.runs import MIXED_ROWS, assert_identical
 
+pytestmark = pytest.mark.slow
+
 PPO = ["algorithm.adv_estimator=gae", "worker.critic.optim.lr=1e-3"]
 
 

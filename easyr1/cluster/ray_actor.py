@@ -1,0 +1,15 @@
+"""The class that Ray starts for a rank. This module is light, so that the heavy imports happen under our control."""
+
+from typing import Any
+
+from easyr1.host_memory import importing_torch
+
+
+class Rank:
+    def __init__(self) -> None:
+        with importing_torch():
+            from easyr1.cluster.ray_executor import Host
+        self.host = Host()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self.host.call(method, *arguments)
