@@ -13,7 +13,7 @@ import sys
 import psutil
 
 # A scheduler sends these to every process of a job.
-OUTSIDE_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+OUTSIDE_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 # With -P and the trainer's paths last, a `random.py` in the working folder cannot hide the standard library's.

@@ -95,6 +95,8 @@ def explain(error: BaseException) -> str:
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else None
+    if missing == "verl" and "verl.workers.reward.model_reward" in text:
+        return f"{text}\nDelete that import. OneThinker's script needs it only if USE_MODEL_FOR_OPEN_ENDED is true."
     if missing == "verl":
         return f"{text}\n{VERL_REPLACEMENT}"
     if missing in ("math_verify", "mathruler", "openai", "pylatexenc", "rouge_score"):

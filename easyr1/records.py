@@ -74,6 +74,8 @@ class Task:
     media: tuple[MediaRef, ...]  # in the order of their markers
     answer: Any
     columns: dict[str, Any]  # the whole row, less embedded media bytes
+    sources: tuple[str, ...] = ()  # the datasets that it is part of: its file, and its `data_source` or `problem_type`
+    fault: str | None = None  # it was usable when the run began, and now only holds its place in the order
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +134,7 @@ class Group:
     task: Task
     episodes: list[Episode]
     greedy_reward: float | None = None  # ReMax's baseline
+    failed: list[Episode] = field(default_factory=list)  # those that the reward could not score
 
     @property
     def prompt(self) -> Prompt:

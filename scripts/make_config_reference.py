@@ -15,7 +15,8 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/make_config_reference.py from easyr1/config/schema.py. Edit those, and run the first. -->
 
-A run takes the defaults below, then a YAML file, then overrides. Every mistake is listed at once, before a model loads.
+A run takes the defaults below, then each `config=FILE` in order, then overrides. Every mistake is listed at once,
+before a model loads. The last column says [what a change means on resume](checkpoints.md#changed-settings).
 
 ```bash
 easyr1 train config=examples/config.yaml worker.rollout.n=4 "trainer.logger=[console,wandb]"
@@ -31,7 +32,9 @@ worker:
 ```
 
 - An empty string means the default. `null` unsets a key that may be unset.
-- A relative path starts from the working directory, or else from the YAML's folder. Outputs start from the first.
+- A relative path starts from the working directory, or else from the folder of the YAML that sets it. Outputs start
+  from the first.
+- A key that takes text keeps it as typed, so `experiment_name: 1.10` is not `1.1`.
 - A single value needs no list. `bfloat16` and `torch.bfloat16` also spell `bf16`, and likewise for the other types.
 - A key that the rest of the config leaves without effect is named in a warning.
 """
@@ -48,12 +51,14 @@ def sections(section: Any, name: str = "") -> Iterator[tuple[str, Keys]]:
             yield from sections(value, f"{name}.{field.name}".lstrip("."))
 
 
-def row(field: dataclasses.Field, default: Any) -> str:
+def row(section: str, field: dataclasses.Field, default: Any) -> str:
     from easyr1.config.fields import describe
+    from easyr1.config.on_resume import CHANGE_OF
 
     bounds = [f"{words} {field.metadata[name]:g}" for name, words in BOUNDS.items() if name in field.metadata]
     shown = default if isinstance(default, str) and default else json.dumps(default).replace("1e-0", "1.0e-")
     cells = (f"`{field.name}`", f"`{shown}`", ", ".join([describe(field.type), *bounds]), field.metadata["doc"])
+    cells += (CHANGE_OF[f"{section}.{field.name}"].value,)
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
@@ -62,10 +67,10 @@ def render() -> str:
 
     lines, first_with = [INTRODUCTION], dict[str, str]()
     for name, keys in sections(Config()):
-        table = "\n".join(row(*key) for key in keys)
+        table = "\n".join(row(name, *key) for key in keys)
         lines.append(f"## `{name}`\n")
         if (first := first_with.setdefault(table, name)) == name:
-            lines.append(f"| Key | Default | Takes | Meaning |\n|---|---|---|---|\n{table}\n")
+            lines.append(f"| Key | Default | Takes | Meaning | On resume |\n|---|---|---|---|---|\n{table}\n")
         else:
             lines.append(f"The same keys and defaults as `{first}`.\n")
     return "\n".join(lines)

@@ -1,7 +1,6 @@
 """From a chat's messages to the policy's prompt, without ever tokenising a sampled token again."""
 
 import base64
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -15,14 +14,12 @@ from easyr1.agents.replies import Reply
 from easyr1.config.schema import Config
 from easyr1.data.faults import reason
 from easyr1.data.prompts import image_medium
+from easyr1.models.control_tokens import unmarked
 from easyr1.models.prompt_format import PromptError, PromptFormat
+from easyr1.models.tool_text import said, with_tools_as_text
 from easyr1.records import Medium, Message, Pixels, Prompt, Turn
 
 _STAND_IN = "\x00reply\x00"
-_TOOL_GUIDE = (
-    "You can use these tools:\n<tools>\n{}\n</tools>\nTo use one, write "
-    '<tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call> with JSON inside.'
-)
 
 
 class Exchange(NamedTuple):
@@ -40,7 +37,7 @@ class Chat:
         self.config, self.format, self.store = config, prompt_format, store
         self._images: WeakValueDictionary[tuple[int, bool], Medium] = WeakValueDictionary()
         probe = {"type": "function", "function": {"name": "probing_tool", "description": "", "parameters": {}}}
-        self._template_shows_tools = "probing_tool" in prompt_format.render([_said("user", "Hello")], [probe])
+        self._template_shows_tools = "probing_tool" in prompt_format.render([said("user", "Hello")], [probe])
 
     def medium(self, url: str, of_task: Sequence[Medium]) -> Medium:
         """A growing chat sends its images again in every call, but each is decoded once."""
@@ -87,13 +84,13 @@ class Chat:
             and text_of(echo).strip() == (reply.content or "").strip()
             and [call["function"] for call in echo.get("tool_calls", [])] == reply.tool_calls
             # Where the agent or the template drops past reasoning, the model must not see it either.
-            and all((part or "").strip() in text for part in (reply.reasoning, reply.content))
+            and all((part or "").strip() in unmarked(text) for part in (reply.reasoning, reply.content))
         )
 
     def _extend(self, earlier: Exchange, request: ChatRequest) -> Prompt | None:
         """The template writes what follows the reply. The reply itself stays as it was sampled."""
         count, turn = len(earlier.request.messages), earlier.turn
-        messages = [*request.messages[:count], _said("assistant", _STAND_IN), *request.messages[count + 1 :]]
+        messages = [*request.messages[:count], said("assistant", _STAND_IN), *request.messages[count + 1 :]]
         pieces = self._render(messages, request.tools).split(_STAND_IN)
         if len(pieces) != 2:
             return None
@@ -105,34 +102,8 @@ class Chat:
     def _render(self, messages: list[Message], tools: list[Any]) -> str:
         if self._template_shows_tools:
             return self.format.render(messages, tools or None)
-        return self.format.render(_with_tools_as_text(messages, tools))
-
-
-def _with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Message]:
-    """For a template that would drop tools and their calls in silence, as most vision models' do."""
-    spelled = []
-    for message in messages:
-        role, parts = message["role"], message["content"]
-        for call in message.get("tool_calls", []):
-            parts = [*parts, _text(f"<tool_call>{json.dumps(call['function'], ensure_ascii=False)}</tool_call>")]
-        if role == "tool":
-            role, parts = "user", [_text("<tool_response>\n"), *parts, _text("\n</tool_response>")]
-        spelled.append({"role": role, "content": parts})
-    if not tools:
-        return spelled
-    guide = _TOOL_GUIDE.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
-    if spelled[0]["role"] == "system":
-        return [{"role": "system", "content": [*spelled[0]["content"], _text(f"\n\n{guide}")]}, *spelled[1:]]
-    return [_said("system", guide), *spelled]
+        return self.format.render(with_tools_as_text(messages, tools))
 
 
 def text_of(message: Message) -> str:
     return "".join(part.get("text", f"<{part['type']}>") for part in message["content"])
-
-
-def _text(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
-
-
-def _said(role: str, text: str) -> Message:
-    return {"role": role, "content": [_text(text)]}

@@ -10,6 +10,7 @@ from easyr1.config.schema import TeacherConfig
 from easyr1.data.faults import BadRow
 from easyr1.data.template import PromptTemplate
 from easyr1.messages import UserError, warn_once
+from easyr1.models.control_tokens import Escaper
 from easyr1.records import Task
 
 _HEADING = "[Privileged information]"
@@ -17,24 +18,34 @@ _GENERAL = "general_skills"
 
 
 class Hints:
-    def __init__(self, config: TeacherConfig, section: str, placeholders: Iterable[str]) -> None:
+    def __init__(
+        self, config: TeacherConfig, section: str, placeholders: Iterable[str], escape: Escaper | None = None
+    ) -> None:
         self.config, self.section = config, section
-        self.template = (
-            PromptTemplate(config.hint_template, f"{section}.hint_template") if config.hint_template else None
-        )
+        self.template = None
+        if config.hint_template:
+            self.template = PromptTemplate(config.hint_template, f"{section}.hint_template", escape)
         self.skills = _Skills(Path(config.skills_dir), f"{section}.skills_dir") if config.skills_dir else None
         # A hint has no media of its own, though it may quote a column that holds markers.
         self._markers = re.compile("|".join(map(re.escape, {"<image>", "<video>", *placeholders})))
 
     def __call__(self, task: Task) -> str:
         prompt = text_of(task.messages[-1])
-        texts = self.skills.chosen(task, prompt, self.config.skill_all) if self.skills else []
+        skills = self.skills.chosen(task, prompt, self.config.skill_all) if self.skills else []
+        texts = [self._without_markers(skill) for skill in skills]
         if self.template:
             try:
-                texts.append(self.template.render(prompt, {"ground_truth": task.answer, **task.columns}))
+                texts.append(
+                    self.template.render(prompt, {"ground_truth": task.answer, **task.columns}, self._without_markers)
+                )
             except BadRow as fault:
                 raise UserError(f"{task.location}: {fault}.") from None
-        return self._markers.sub("", f"{_HEADING}\n" + "\n\n".join(texts) + "\n\n")
+        return f"{_HEADING}\n" + "\n\n".join(texts) + "\n\n"
+
+    def _without_markers(self, text: str) -> str:
+        while self._markers.search(text):  # removing one may complete another
+            text = self._markers.sub("", text)
+        return text
 
 
 class _Skills:

@@ -98,11 +98,21 @@ def wire_messages(messages: list[Message]) -> list[dict[str, Any]]:
         parts: list[Any] = []
         for part in message["content"]:
             kind = f"{part['type']}_url"
-            parts.append(part if part["type"] == "text" else {"type": kind, kind: {"url": f"{TASK_MEDIUM}{media}"}})
+            if part["type"] == "text":
+                parts.append({"type": "text", "text": part["text"]})
+            else:
+                parts.append({"type": kind, kind: {"url": f"{TASK_MEDIUM}{media}"}})
             media += part["type"] != "text"
         plain = all(part["type"] == "text" for part in parts)
-        written.append({"role": message["role"], "content": "".join(p["text"] for p in parts) if plain else parts})
+        written.append(message | {"content": "".join(p["text"] for p in parts) if plain else parts})
+        if calls := message.get("tool_calls"):
+            written[-1]["tool_calls"] = [_wire_call(call) for call in calls]
     return written
+
+
+def _wire_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
 
 def completion(body: dict[str, Any], choices: list[Choice], spell: Callable[[int], str]) -> dict[str, Any]:

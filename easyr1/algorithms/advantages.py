@@ -71,7 +71,7 @@ class GroupRelative(Estimator):
         self.rule = rule
 
     def __call__(self, groups: list[GroupRewards]) -> Advantages:
-        return [_on_every_token(group, 0.0 if _tied(group.rewards) else self.rule(group.rewards)) for group in groups]
+        return [_on_every_token(group, 0.0 if tied(group.rewards) else self.rule(group.rewards)) for group in groups]
 
 
 class MultiStepGrpo(Estimator):
@@ -98,7 +98,7 @@ class MultiStepGrpo(Estimator):
     @staticmethod
     def _standardised(scores: np.ndarray) -> np.ndarray:
         # A score whose group has otherwise failed has no baseline, and teaches nothing.
-        return np.zeros_like(scores) if _tied(scores) else grpo(scores)
+        return np.zeros_like(scores) if tied(scores) else grpo(scores)
 
 
 class EmaGrpo(Estimator):
@@ -118,7 +118,7 @@ class EmaGrpo(Estimator):
         return [_on_every_token(g, self._scale(g.rewards, kind)) for g, kind in zip(groups, kinds, strict=True)]
 
     def _scale(self, rewards: np.ndarray, kind: str) -> np.ndarray | float:
-        if _tied(rewards):
+        if tied(rewards):
             return 0.0
         mean, mean_square = self.moments[kind]
         deviation = max(np.sqrt(max(mean_square - mean**2, 0.0)), self.LEAST_DEVIATION)
@@ -159,7 +159,7 @@ class ReinforcePlusPlus(Estimator):
             return []
         returns = [[self._returns(tokens) for tokens in group.token_rewards] for group in groups]
         pooled = np.concatenate([tokens for group in returns for tokens in group])
-        mean, scale = pooled.mean(), 0.0 if _tied(pooled) else 1 / np.sqrt(pooled.var(ddof=1) + 1e-8)
+        mean, scale = pooled.mean(), 0.0 if tied(pooled) else 1 / np.sqrt(pooled.var(ddof=1) + 1e-8)
         return [[((tokens - mean) * scale).astype(np.float32) for tokens in group] for group in returns]
 
     def _returns(self, rewards: np.ndarray) -> np.ndarray:
@@ -221,7 +221,7 @@ def make_estimator(config: AlgorithmConfig) -> Estimator:
     return built_in.get(config.adv_estimator) or UserEstimator(config.adv_estimator)
 
 
-def _tied(rewards: np.ndarray) -> bool:
+def tied(rewards: np.ndarray) -> bool:
     """Equal but for rounding, as 0.1 + 0.2 and 0.3 are. A lone response ties with itself."""
     return len(rewards) < 2 or bool(np.ptp(rewards) <= 1e-12 * np.abs(rewards).max())
 

@@ -18,8 +18,8 @@ def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np
 def whitened(episodes: list[np.ndarray]) -> list[np.ndarray]:
     """Over every token of the step."""
     pooled = np.concatenate(episodes)
-    scale = 1 / np.sqrt(pooled.var(ddof=1) + 1e-8) if len(pooled) > 1 else 0.0
-    return [((each - pooled.mean()) * scale).astype(np.float32) for each in episodes]
+    mean, scale = pooled.mean(), 1 / np.sqrt(pooled.var(ddof=1) + 1e-8) if len(pooled) > 1 else 0.0
+    return [((each - mean) * scale).astype(np.float32) for each in episodes]
 
 
 def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:

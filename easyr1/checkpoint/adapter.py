@@ -74,10 +74,15 @@ def split_factors(weights: dict[str, Weight]) -> tuple[dict[str, Weight], dict[s
 
 
 def peft_config(actor_folder: Path) -> dict[str, Any]:
-    """The one that verl and EasyR1 save beside their shards. Empty if there is none."""
-    path = actor_folder / "lora_adapter" / "adapter_config.json"
-    if not path.exists():
-        return {}
+    """What verl and EasyR1 save about an adapter beside their shards. Empty if there is nothing."""
+    places = (actor_folder / "lora_train_meta.json", actor_folder / "lora_adapter" / "adapter_config.json")
+    config: dict[str, Any] = {}
+    for path in filter(Path.exists, places):  # newer verl writes only the first, with `r` and `lora_alpha`
+        config |= {name: value for name, value in _read_peft_config(path).items() if value or name not in config}
+    return config
+
+
+def _read_peft_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
     except ValueError as error:

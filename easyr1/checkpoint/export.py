@@ -50,6 +50,8 @@ def export(
         _export_adapter(trained, companion_folder, target, own, dtype, base_model)
         return target
 
+    if not trained.stored and not trained.description:  # the adapter alone, so the layout is the base model's
+        base_model = base_model or trained.base_model
     weights, names = trained.weights(base_model), trained.names
     layout, config_changes = _layout(trained, base_model, dtype)
     if apart := diverged(weights, names):

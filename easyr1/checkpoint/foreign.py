@@ -6,12 +6,13 @@ from pathlib import Path
 import torch
 from torch.distributed.tensor import DTensor
 
+from easyr1.checkpoint.adapter import peft_config, plain_alpha
 from easyr1.checkpoint.names import Names
 from easyr1.checkpoint.tensors import local_part
 from easyr1.checkpoint.trained import Trained, completed, diverged, pretrained_weights, read_trained, require_match
 from easyr1.checkpoint.weight import Weight
 from easyr1.config.schema import ModelConfig
-from easyr1.messages import UserError
+from easyr1.messages import UserError, warn_once
 from easyr1.models.source import empty_model, local_folder
 
 
@@ -54,6 +55,16 @@ def _adapter_weights(trained: Trained, model: ModelConfig) -> dict[str, Weight]:
             f"The adapter in {trained.folder} has other settings than this run's. "
             f"Set worker.actor.model.lora.rank={adapter.rank} and worker.actor.model.lora.alpha={adapter.alpha}."
         )
+    if not plain_alpha(peft_config(trained.folder), adapter.rank):
+        warn_once(
+            f"{trained.folder} does not record its adapter's alpha, so worker.actor.model.lora.alpha={adapter.alpha:g} "
+            "is taken. If it was trained with another, the adapter now has the wrong strength."
+        )
+    if not trained.stored:
+        warn_once(
+            f"{trained.folder} holds only an adapter, so it cannot be checked that it belongs to {model.model_path}."
+        )
+        return adapter.tensors
     # Their shards hold the frozen base too. One row of each weight tells another model from ours.
     theirs = completed(names.to_memory(trained.stored), names, trained.folder)
     ours = pretrained_weights(local_folder(model.model_path), names)

@@ -40,8 +40,17 @@ def seal(folder: Path, step: int, state: dict[str, Any]) -> None:
         path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "xxh3_128": digest}
         for path, digest in zip(files, digests, strict=True)
     }
-    # The round trip turns integer keys into strings, as a reader will see them.
-    content = json.loads(json.dumps({"format_version": FORMAT_VERSION, "step": step, "files": entries, "state": state}))
+    _write(folder, {"format_version": FORMAT_VERSION, "step": step, "files": entries, "state": state})
+
+
+def amend(folder: Path, state: dict[str, Any]) -> None:
+    """Replace some of a sealed checkpoint's state, in one rename."""
+    manifest = read_manifest(folder)
+    _write(folder, manifest | {"state": manifest["state"] | state})
+
+
+def _write(folder: Path, content: dict[str, Any]) -> None:
+    content = json.loads(json.dumps(content))  # this turns integer keys into strings, as a reader will see them
     write_json(folder / MANIFEST, {**content, "xxh3_128": _content_digest(content)})
 
 

@@ -1,12 +1,15 @@
 """A run's `global_step_N` folders: written aside, sealed, renamed into place, and only then pruned."""
 
 import itertools
+import json
+import os
 import re
 import shutil
 import socket
 import threading
 import uuid
-from contextlib import ExitStack
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -103,11 +106,24 @@ class RunFolder:
         with self._changing:
             self._exit.close()
 
+    def require_writable(self) -> None:
+        """Without writing anything."""
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise UserError(f"Cannot write to {self.path}, because of {nearest}. Set trainer.save_checkpoint_path.")
+
     def steps(self) -> list[int]:
         return list(step_folders(self.path))
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free
+
+    def newest_state(self) -> dict[str, Any]:
+        """Of the newest checkpoint whose manifest can be read. Its other files are not verified."""
+        for folder in reversed(step_folders(self.path).values()):
+            with suppress(Damaged):
+                return read_manifest(folder)["state"]
+        return {}
 
     def latest(self) -> Checkpoint | None:
         """The newest sound checkpoint. The tracker is not asked: it lags a rename, and its path is absolute."""
@@ -157,23 +173,32 @@ class RunFolder:
             sync(self.path)
             self._damaged.discard(step)
             self._last_saved = step
-            tracker = {
-                "best_global_step": best.step if best else None,
-                "best_val_reward_score": round(best.score, 4) if best else None,
-                "last_global_step": step,
-                "last_actor_path": str(final / "actor"),
-            }
-            write_json(self.path / TRACKER, tracker)
+            self.write_tracker(step, best)
             return final
 
-    def prune(self, limit: int, best: Best | None) -> None:
-        """Keep `limit` checkpoints, the newest and the best among them whatever the limit. 0 or less keeps all."""
+    def write_tracker(self, step: int, best: Best | None) -> None:
+        tracker = {
+            "best_global_step": best.step if best else None,
+            "best_val_reward_score": round(best.score, 4) if best else None,
+            "last_global_step": step,
+            "last_actor_path": str(self.path / f"global_step_{step}" / "actor"),
+        }
+        with suppress(OSError, ValueError):
+            if json.loads((self.path / TRACKER).read_bytes()) == tracker:
+                return
+        write_json(self.path / TRACKER, tracker)
+
+    def prune(self, limit: int, best: Best | None, besides: Collection[int] = ()) -> None:
+        """Keep `limit` checkpoints, the newest and the best among them whatever the limit. 0 or less keeps all.
+
+        The steps `besides` are kept too, and do not count.
+        """
         with self._changing:
             folders = {step: path for step, path in step_folders(self.path).items() if self._prunable(step, path)}
             if limit <= 0 or not folders:
                 return
             spared = {max(folders)} | ({best.step} & folders.keys() if best else set())
-            others = sorted(folders.keys() - spared, reverse=True)
+            others = sorted(folders.keys() - spared - {*besides}, reverse=True)
             for step in others[max(limit - len(spared), 0) :]:
                 # Renamed first, so that a kill leaves no half-removed checkpoint.
                 shutil.rmtree(folders[step].rename(self._scratch(step)), ignore_errors=True)

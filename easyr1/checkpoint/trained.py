@@ -39,7 +39,13 @@ class Trained:
 
     def weights(self, base_model: str | None = None) -> dict[str, Weight]:
         """Every tensor of the model, a tied one under each of its names, with any adapter folded in."""
-        if self.description is None:
+        if self.description is None and self.adapter and not self.stored:  # verl's `save_lora_only`
+            if not (base_model := base_model or self.base_model):
+                raise UserError(
+                    f"{self.folder} holds only an adapter. Pass --base_model with the model that it adapts."
+                )
+            weights = pretrained_weights(local_folder(base_model), self.names)
+        elif self.description is None:
             weights = completed(self.names.to_memory(self.stored), self.names, self.folder)
         elif self.adapter is None:
             weights = completed(self.stored, self.names, self.folder)
@@ -65,8 +71,8 @@ def read_trained(
         alpha = description.lora["alpha"] if description.lora else lora_alpha
     if not alpha:
         raise UserError(
-            f"{actor_folder} holds a LoRA adapter, but no lora_adapter/adapter_config.json that gives its alpha. "
-            "Pass the value it was trained with as --lora_alpha."
+            f"{actor_folder} holds a LoRA adapter, but neither lora_train_meta.json nor "
+            "lora_adapter/adapter_config.json gives its alpha. Pass the value it was trained with as --lora_alpha."
         )
     return Trained(actor_folder, names, stored, Adapter(factors, alpha), description)
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 from easyr1.cli.train import add_settings
 from easyr1.config.load import load_config
+from easyr1.host_memory import importing_torch
 from easyr1.memory.cards import CARDS, DEFAULT_CARD, local_card, named_card
 from easyr1.messages import UserError
 from easyr1.preflight.text import printable
@@ -18,7 +19,8 @@ def main(argv: list[str]) -> int:
     # The reward's process starts first, and imports the user's script while this one imports torch.
     reward = dataclasses.replace(config.worker.reward, num_cpus=1)
     with RewardPool(reward) if reward.reward_function else nullcontext() as rewards:
-        from easyr1.preflight.check import Check, run_sections
+        with importing_torch():
+            from easyr1.preflight.check import Check, run_sections
 
         check = Check(config, rewards, options.gpu or local_card(config), options.all_keys, options.response)
         faulty = run_sections(check.sections(), lambda line: print(printable(line, keep_lines=True), flush=True))

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from easyr1.config.credentials import HIDDEN
 from easyr1.config.load import parse_values
 from easyr1.config.schema import RewardConfig
 from easyr1.messages import UserError, listing
@@ -18,7 +19,6 @@ from easyr1.tracking.history import CONFIG_FILE, flatten
 from easyr1.tracking.rollouts import DumpedGroup, read_rollouts
 
 _SECTION = "worker.reward."
-_HIDDEN = "(hidden)"  # what the run's config file has in the place of a secret
 _RESPONSES_PER_CALL = 64
 
 
@@ -75,7 +75,7 @@ def _reward_config(path: Path, overrides: list[str]) -> RewardConfig:
     elif not Path(file := split_spec(reward.reward_function)[0]).expanduser().exists():
         mistakes.append(f"{_SECTION}reward_function: {file} does not exist, seen from {Path.cwd()}. Set it anew.")
     for name, value in flatten(reward.reward_function_kwargs, ".").items():
-        if value == _HIDDEN:
+        if HIDDEN in str(value):
             mistakes.append(f"{_SECTION}reward_function_kwargs.{name}: the run did not record this secret. Set it.")
     if mistakes:
         raise UserError(listing("The rollouts cannot be scored:", mistakes))
@@ -104,7 +104,7 @@ def _scored(groups: Iterable[DumpedGroup], pool: RewardPool, most_pending: int) 
 
     for call in _calls(groups):
         places = [f"step {group.step}, {group.task_id}" for group in call]
-        pending.append((call, pool.submit([group.inputs for group in call], places)))
+        pending.append((call, pool.submit([group.inputs + group.failed for group in call], places)))
         yield from finish(most_pending)
     yield from finish(0)
 
@@ -113,7 +113,7 @@ def _calls(groups: Iterable[DumpedGroup]) -> Iterator[list[DumpedGroup]]:
     """As in training, a call holds whole groups of one step and split."""
     call: list[DumpedGroup] = []
     for group in groups:
-        is_full = sum(len(each.inputs) for each in [*call, group]) > _RESPONSES_PER_CALL
+        is_full = sum(len(each.inputs + each.failed) for each in [*call, group]) > _RESPONSES_PER_CALL
         if call and (is_full or (group.step, group.split) != (call[0].step, call[0].split)):
             yield call
             call = []

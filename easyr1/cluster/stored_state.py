@@ -9,7 +9,10 @@ from torch import Tensor
 
 from easyr1.checkpoint import tensors
 from easyr1.checkpoint.foreign import load_foreign
+from easyr1.checkpoint.trained import first_few
 from easyr1.learner.learner import Learner
+from easyr1.learner.lora import is_adapter
+from easyr1.messages import UserError, listing
 
 _LONGEST_WRITE = timedelta(hours=6)
 
@@ -67,6 +70,7 @@ class _StoredModel:
         if foreign:
             load_foreign(self._model(), folder, learner.config.worker.actor.model)
         else:
+            self._require_same_tensors(folder)
             if not learner.config.trainer.val_only:
                 self._allocate_optimizer()
             optimizer = self._optimizer()
@@ -74,6 +78,17 @@ class _StoredModel:
             tensors.load(self._model() | (optimizer if has_optimizer else {}), folder, self.group)
         learner.share_frozen_features()
         return has_optimizer
+
+    def _require_same_tensors(self, folder: Path) -> None:
+        """Loading would pass over a stored tensor that this model lacks, such as an adapter."""
+        stored, ours = (
+            {name for name in tensors.stored_names(folder) if name.startswith("model.")},
+            self._model().keys(),
+        )
+        faults = [f"{name} would be dropped" for name in sorted(stored - ours) if is_adapter(name)]
+        if faults := faults + [f"{name} is not stored" for name in sorted(ours - stored)]:
+            heading = f"{folder} does not fit this run's model. Set its lora and freeze_vision_tower keys as they were:"
+            raise UserError(listing(heading, first_few(faults)))
 
     def _allocate_optimizer(self) -> None:
         if not self.learner.optimizer.state:

@@ -3,11 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from easyr1.config.fields import changed_keys
 from easyr1.config.schema import ESTIMATORS, LOSSES, Config, TrainedModelConfig
 
-_NO_CHECKPOINTS = "enable_gradient_checkpointing is false"
-_NEED_A_GROUP = ("grpo", "dr_grpo", "grpo_passk", "rloo", "ema_grpo", "multi_step_grpo")
+NEED_A_GROUP = ("grpo", "dr_grpo", "grpo_passk", "rloo", "ema_grpo", "multi_step_grpo")
 
 
 def missing_values(config: Config) -> Iterator[str]:
@@ -99,7 +97,7 @@ def _training_contradictions(config: Config) -> Iterator[str]:
         yield "trainer.max_steps: set it, since with data.train_batch_size an epoch has no fixed number of steps."
     if algorithm.adv_estimator == "webrl":
         yield from _webrl_contradictions(config)
-    if rollout.n < 2 and algorithm.adv_estimator in _NEED_A_GROUP:
+    if rollout.n < 2 and algorithm.adv_estimator in NEED_A_GROUP:
         yield (
             f"worker.rollout.n: algorithm.adv_estimator={algorithm.adv_estimator} compares the responses to one "
             "prompt. Set it to 2 or more."
@@ -135,65 +133,3 @@ def rank_contradictions(config: Config) -> Iterator[str]:
     ):
         if size > 0 and learners % size:
             yield f"{key}: {size} does not divide the {count}. Lower it."
-
-
-def unused_keys(config: Config) -> list[str]:
-    """Notes on keys that were set, and that the rest of the config leaves without effect."""
-    algorithm, actor = config.algorithm, config.worker.actor
-    custom_loss, custom_estimator = actor.loss_type not in LOSSES, algorithm.adv_estimator not in ESTIMATORS
-    discounts = algorithm.adv_estimator in ("gae", "reinforce_plus_plus") or custom_estimator
-    webrl, has_critic = algorithm.adv_estimator == "webrl", algorithm.adv_estimator in ("gae", "webrl")
-    agent, scored = config.worker.agent, config.worker.reward.reward_function
-    cases = (
-        (r"synchronizer\..*|worker\.rollout\.engine_num", config.worker.hybrid_engine, "worker.hybrid_engine is true"),
-        (r"worker\.agent\..*", not agent.enabled, "there is no environment or workflow"),
-        (r"worker\.agent\.history", agent.workflow, "a workflow builds its own prompts"),
-        (r"worker\.agent\.tool_call_parser", agent.environment, "an environment parses its own actions"),
-        (r"worker\.reward\.(reward_.*|num_cpus|timeout)", agent.enabled and not scored, "the agent gives the reward"),
-        (r"algorithm\.multi_step\..*", algorithm.adv_estimator != "multi_step_grpo", "the estimator is another"),
-        (r"algorithm\.rlsd\..*", not algorithm.rlsd.enable, "rlsd.enable is false"),
-        (r"algorithm\.sdar\..*", not algorithm.sdar.enable, "sdar.enable is false"),
-        (r".*\.skill_all", not (algorithm.rlsd.skills_dir or algorithm.sdar.skills_dir), "there is no skills_dir"),
-        (r"worker\.critic\..*", not has_critic, "there is no critic"),
-        (r"algorithm\.lam|trainer\.critic_warmup", algorithm.adv_estimator != "gae", "the estimator is not gae"),
-        (r"algorithm\.webrl\..*", not webrl, "the estimator is not webrl"),
-        (r".*\.(clip_ratio_.*|cliprange_value|critic\.loss_avg_mode)", webrl, "webrl has losses of its own"),
-        (r"algorithm\.gamma", not discounts, f"{algorithm.adv_estimator} does not discount"),
-        (r"algorithm\.(use_)?kl_.*|worker\.ref\..*", not config.uses_kl, "KL is off"),
-        (r"worker\.ref\..*", config.uses_kl and actor.model.lora.rank, "LoRA's reference is the actor itself"),
-        (r"algorithm\.kl_type", config.uses_kl and algorithm.use_kl_loss, "the KL loss has a fixed weight"),
-        (r"algorithm\.kl_(horizon|target)", config.uses_kl and algorithm.kl_type == "fixed", "kl_type is fixed"),
-        (r"algorithm\.filter_.*", not algorithm.online_filtering, "online_filtering is off"),
-        (r"algorithm\.importance_cap", not config.corrects_for_engine, "importance_correction is off"),
-        (r"worker\.actor\.tau_.*", actor.loss_type != "sapo" and not custom_loss, "the loss is not sapo"),
-        (r"worker\.actor\.clip_.*", actor.loss_type == "sapo", "sapo does not clip"),
-        (r"worker\.actor\.model\.lora\..*", not actor.model.lora.rank, "lora.rank is 0"),
-        (r"worker\.actor\.optim\.min_lr_ratio", actor.optim.lr_scheduler_type == "constant", "the rate is constant"),
-        (r"worker\.actor\.max_tokens_per_pack", not actor.dynamic_batching, "dynamic_batching is off"),
-        (r"worker\.actor\.compile_layers", config.compiles_layers and not actor.padding_free, "padding_free is off"),
-        *(
-            (
-                rf"worker\.{role}\.model\.checkpointed_layers",
-                not each.model.enable_gradient_checkpointing,
-                _NO_CHECKPOINTS,
-            )
-            for role, each in trained_models(config).items()
-        ),
-        (r"worker\.offload_interval", not config.asks_for_offloading, "no `offload` key is true"),
-        (r".*\.offload\..*", config.offload_interval == "never", "worker.offload_interval is never"),
-        (r".*\.fsdp\.use_orig_params", True, "FSDP2 always uses the original parameters"),
-        (r".*\.fsdp\.mp_buffer_dtype", True, "rounding buffers would shift the rotary positions"),
-        (r"trainer\.val_(freq|generations_to_log)", not any(config.data.val_files), "data.val_files is empty"),
-    )
-    notes = [no_effect(config, pattern, reason) for pattern, applies, reason in cases if applies]
-    if actor.fsdp.torch_dtype in ("bf16", "fp16") and actor.optim.strategy == "adamw" and not actor.model.lora.rank:
-        notes.append(
-            "Half-precision weights round small updates away. Set worker.actor.optim.strategy=adamw_bf16, which "
-            "carries the rounding error over, or unset worker.actor.fsdp.torch_dtype."
-        )
-    return [note for note in notes if note]
-
-
-def no_effect(config: Config, pattern: str, reason: str) -> str | None:
-    keys = [key for key in changed_keys(config) if re.fullmatch(pattern, key)]
-    return f"No effect, since {reason}: {', '.join(keys)}." if keys else None

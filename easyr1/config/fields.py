@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+from easyr1.config.other_names import advice_for
 from easyr1.config.schema import ESTIMATORS, LOSSES, Config
 
 Overrides = dict[str, Any]  # values by dotted key
@@ -20,6 +21,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 _COMMA_SEPARATED = ("logger", "target_modules")
 _BUILT_IN = {"adv_estimator": ESTIMATORS, "loss_type": LOSSES}  # any other value is a path, and stays as typed
+_BLANKS = ("", "\u201c\u201d", "\u2018\u2019")  # also as an editor curls the quotes
 _FAULTY = object()
 
 
@@ -50,11 +52,12 @@ def overridden(config: Config, overrides: Overrides) -> Config:
 def fill(section: Any, values: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
     """Set a section's fields. Returns a message for each faulty key, which keeps its default."""
     fields = {field.name: field for field in dataclasses.fields(section)}
-    mistakes = {}
+    mistakes: dict[str, str] = {}
     for name, value in values.items():
         path = f"{prefix}{name}"
         if name not in fields:
-            mistakes[path] = f"unknown key. {_suggestion(str(name), list(fields), prefix)}"
+            advice = advice_for(path, value, [key for key, _, _ in leaves(Config())])
+            mistakes |= advice or {path: f"unknown key. {_suggestion(str(name), list(fields), prefix)}"}
         elif not dataclasses.is_dataclass(getattr(section, name)):
             try:
                 setattr(section, name, _checked(fields[name], value, getattr(section, name)))
@@ -76,7 +79,7 @@ def _suggestion(name: str, siblings: list[str], prefix: str) -> str:
 
 
 def _checked(field: dataclasses.Field[Any], given: Any, default: Any) -> Any:
-    if given == "" or (given is None and (not default or isinstance(default, str)) and default not in (0, False)):
+    if given in _BLANKS or (given is None and (not default or isinstance(default, str)) and default not in (0, False)):
         return default  # a blank to be filled in; required keys are checked later
     if field.name in _COMMA_SEPARATED and isinstance(given, str):
         given = [part.strip() for part in given.split(",")]

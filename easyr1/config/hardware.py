@@ -4,7 +4,8 @@ import importlib.util
 import os
 import subprocess
 
-from easyr1.config.checks import no_effect, rank_contradictions, trained_models
+from easyr1.config.checks import rank_contradictions, trained_models
+from easyr1.config.notes import no_effect
 from easyr1.config.schema import Config, Dtype
 
 _GPU_KEYS = (

@@ -18,14 +18,14 @@ def imply_keys(config: Config, given: Mapping[str, Any]) -> None:
     if not critic.model.model_path:
         for name in ("model_path", "tokenizer_path", "override_config", "trust_remote_code"):
             setattr(critic.model, name, getattr(critic.model, name) or copy.deepcopy(getattr(actor.model, name)))
-    if not _is_given(given, "worker", "critic", "global_batch_size"):
+    if not is_given(given, "worker", "critic", "global_batch_size"):
         critic.global_batch_size = actor.global_batch_size
     if config.algorithm.adv_estimator == "webrl":  # a step is a phase, and its loss holds its own KL constraint
         config.algorithm.disable_kl = True
-        if not _is_given(given, "worker", "actor", "loss_avg_mode"):
+        if not is_given(given, "worker", "actor", "loss_avg_mode"):
             actor.loss_avg_mode = "seq"
         for name, value in (("save_freq", 1), ("export_every_save", True)):
-            if not _is_given(given, "trainer", name):
+            if not is_given(given, "trainer", name):
                 setattr(config.trainer, name, value)
 
 
@@ -33,10 +33,10 @@ def imply_automatic_packs(config: Config, given: Mapping[str, Any]) -> None:
     """On a GPU, the run chooses the size of a pack unless the user has given one in either way."""
     sizes = ("micro_batch_size_per_device_for_update", "micro_batch_size_per_device_for_experience")
     for role, trained in trained_models(config).items():
-        sized = trained.max_tokens_per_pack or any(_is_given(given, "worker", role, name) for name in sizes)
+        sized = trained.max_tokens_per_pack or any(is_given(given, "worker", role, name) for name in sizes)
         if config.trainer.device == "cuda" and trained.dynamic_batching and not sized:
             trained.max_tokens_per_pack = "auto"
 
 
-def _is_given(values: Any, *path: str) -> bool:
-    return not path or (isinstance(values, Mapping) and path[0] in values and _is_given(values[path[0]], *path[1:]))
+def is_given(values: Any, *path: str) -> bool:
+    return not path or (isinstance(values, Mapping) and path[0] in values and is_given(values[path[0]], *path[1:]))

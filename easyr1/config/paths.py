@@ -2,9 +2,11 @@
 
 import glob
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from easyr1.config.schema import ESTIMATORS, LOSSES, Config
+from easyr1.messages import warn_once
 from easyr1.plugins import split_spec
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -12,25 +14,33 @@ _HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
 _TABLE_ENDING = re.compile(r".*\.(jsonl?|ndjson|parquet|pq|feather|[ct]sv|arrow|txt|xlsx?)(\.gz)?", re.IGNORECASE)
 
 
-def locate_files(config: Config, config_folder: Path) -> list[str]:
-    """Point each path at its file: from the working directory, else from the YAML's folder. Lists the missing."""
+def locate_files(config: Config, yaml_folder_of: Callable[[str], Path]) -> list[str]:
+    """Point each path at its file: from the working directory, else from the folder of the YAML that set its key.
+
+    Lists the missing.
+    """
     missing: list[str] = []
 
-    def find(path: str) -> str | None:
-        candidates = (Path(path).expanduser(), config_folder / path)
-        return next((str(each) for each in candidates if each.exists()), None)
+    def find(key: str, path: str) -> str | None:
+        found = [each for each in (Path(path).expanduser(), yaml_folder_of(key) / path) if each.exists()]
+        if len(found) == 2 and not found[0].samefile(found[1]):
+            warn_once(f"{key}: reading {found[0].absolute()}, and not {found[1].absolute()} beside the YAML.")
+        return str(found[0]) if found else None
 
     def require(key: str, path: str) -> str:
-        if (found := find(path)) is None:
-            missing.append(
-                f"{key}: {path} does not exist. Relative paths start from {Path.cwd()} or the YAML's folder."
-            )
+        if (found := find(key, path)) is None:
+            advice = f"Relative paths start from {Path.cwd()} or the YAML's folder."
+            if path.startswith(("\u201c", "\u2018")):
+                advice = "Its quotes are curly, so they count as part of the name. Remove them."
+            elif key == "worker.reward.reward_function" and path in ("math", "r1v"):  # older EasyR1's built-in ones
+                advice = f"Name easyr1's reward_functions/{path}.py:compute_score."
+            missing.append(f"{key}: {path} does not exist. {advice}")
         return found or path
 
     def table(key: str, spec: str) -> str:
-        path, at, split = spec.rpartition("@") if "@" in spec and not find(spec) else (spec, "", "")
+        path, at, split = spec.rpartition("@") if "@" in spec and not find(key, spec) else (spec, "", "")
         on_hub = _HUB_DATASET.fullmatch(path) and not _TABLE_ENDING.fullmatch(path)
-        if not find(path) and (on_hub or glob.glob(path)):
+        if not find(key, path) and (on_hub or glob.glob(path)):
             return spec
         return require(key, path) + at + split
 
@@ -39,7 +49,7 @@ def locate_files(config: Config, config_folder: Path) -> list[str]:
         return f"{require(key, str(path))}:{name}"
 
     def model(key: str, path: str) -> str:
-        return path if not find(path) and _HUB_ID.fullmatch(path) else str(Path(require(key, path)).absolute())
+        return path if not find(key, path) and _HUB_ID.fullmatch(path) else str(Path(require(key, path)).absolute())
 
     data, actor, webrl = config.data, config.worker.actor, config.algorithm.webrl
     webrl.replay_files = [require("algorithm.webrl.replay_files", each) for each in webrl.replay_files if each]

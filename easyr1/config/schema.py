@@ -34,13 +34,18 @@ def key(default: Any, doc: str, **bounds: float) -> Any:
 class DataConfig:
     train_files: list[str] = key([], "Files, folders or Hub ids (`id:subset@split`). One needs no list. Required.")
     val_files: list[str] | dict[str, str] = key([], "Validation sets, each reported apart. A mapping names them.")
-    prompt_key: str = key("prompt", "Column with the prompt: a string or chat messages.")
+    prompt_key: str = key("prompt", "Column with the prompt: a string or chat messages. `a.b` is a nested one.")
     answer_key: str = key("answer", "Column that the reward gets as `ground_truth`.")
     image_key: str = key("images", "Column with one image per `<image>` marker.")
     video_key: str = key("videos", "Column with one video, or list of frames, per `<video>` marker.")
     image_dir: str | None = key(None, "Folder that relative image and video paths start from.")
     format_prompt: str | None = key(None, "Jinja file that wraps the prompt. It sees `content` and every column.")
     override_chat_template: str | None = key(None, "Jinja file that replaces the model's chat template.")
+    control_tokens_as_text: bool | None = key(
+        None,
+        "Encode the chat template's turn tokens as text where a row, a tool or an agent wrote them. Default: true, "
+        "or what the resumed checkpoint had.",
+    )
     row_transform: str | None = key(None, "`file.py:fn` that rewrites each row before it is read.")
     max_prompt_length: int = key(512, "Tokens in a prompt, media included.", least=1)
     max_response_length: int = key(512, "Tokens in a response.", least=1)
@@ -292,6 +297,9 @@ class RewardConfig:
     reward_function: str = key("", "`file.py:fn`. The function's name defaults to `main`. Only agents need none.")
     reward_function_kwargs: dict[str, Any] = key({}, "Keyword arguments for it.")
     reward_type: Literal["batch", "sequential"] | None = key(None, "Beats the script's `REWARD_TYPE`.")
+    convention: Literal["auto", "easyr1", "pair", "verl", "trl"] = key(
+        "auto", "How the function takes its arguments. `pair`: response and ground truth. `auto`: by its signature."
+    )
     skip_special_tokens: bool = key(True, "Leave special tokens out of the response's text.")
     num_cpus: int = key(1, "Processes that score.", least=1)
     timeout: float = key(30.0, "Seconds allowed per response in a call.", above=0)

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
+from easyr1.config.checks import longest_response
 from easyr1.config.schema import Config, DataConfig
 from easyr1.data.faults import capped_listing
 from easyr1.data.lengths import prompt_length
@@ -16,17 +19,52 @@ from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import Task
 
 _FAULTS_SHOWN = 50
-_DROPS_SHOWN = 5
+_DROPS_SHOWN = _FILES_SHOWN = 5
+_LEFT_OUT, _FAULTY = 0, 1  # in the place of an unused row's digest
 
 
 class TaskSet:
     """The usable rows of a set, in the order of their files."""
 
     def __init__(self, found: Findings, prompt_format: PromptFormat) -> None:
-        self._tasks = found.tasks
-        self._format = prompt_format
+        self._found, self._tasks, self._format = found, found.tasks, prompt_format
+        self.files, self.sources = found.files, found.sources
         self.fingerprint: str = found.content.hexdigest()
         self.dropped: list[tuple[str, str]] = [*found.row_faults, *found.overlong, *found.left_out]
+        self.row_digests = np.full(found.rows, _LEFT_OUT, np.uint64)
+        self.row_digests[list(found.faulty)] = _FAULTY
+        self.row_digests[found.numbers] = np.array(found.digests, np.uint64)
+
+    def restore_order(self, row_digests: np.ndarray, fingerprint: str, keeps_repaired_out: bool) -> None:
+        """Become the set that a run began with, if the only difference is which rows are faulty.
+
+        A row that has gone bad since keeps its place, and fails when it is drawn, as in an unbroken run.
+        """
+        found, then, now = self._found, row_digests, self.row_digests
+        if len(now) != len(then):
+            return
+        lost, repaired = (then > _FAULTY) & (now == _FAULTY), (then == _FAULTY) & (now > _FAULTY)
+        is_same = (now == then) | ((now <= _FAULTY) & (then <= _FAULTY))
+        if not (is_same | lost | (repaired & keeps_repaired_out)).all():
+            return
+        if repaired.any():
+            log.warning(
+                f"{repaired.sum():,} rows that were faulty when the run began stay out, so that its order holds."
+            )
+        tasks = dict(zip(found.numbers, found.tasks, strict=True))
+        for number in np.flatnonzero(lost).tolist():
+            location, fault = found.faulty[number]
+            tasks[number] = pickle.dumps(Task(f"{found.name}/{number}", location, [], (), "", {}, fault=fault))
+        places = {number: place for place, number in enumerate(np.flatnonzero(then > _FAULTY).tolist())}
+        self._tasks = [tasks[number] for number in places]
+        numbers = {name: [found.numbers[place] for place in rows] for name, rows in found.sources.items()}
+        moved = {name: [places[each] for each in rows if each in places] for name, rows in numbers.items()}
+        self.sources = {name: rows for name, rows in moved.items() if rows}
+        self.row_digests, self.fingerprint = then, fingerprint
+
+    def describe(self) -> str:
+        heading = f"Using {len(self):,} of {self._found.rows:,} rows of {self._found.name}, from:"
+        return capped_listing(heading, self.files, _FILES_SHOWN)
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -48,12 +86,19 @@ class Datasets:
     train: TaskSet
     validation: dict[str, TaskSet]
 
+    @property
+    def by_name(self) -> dict[str, TaskSet]:
+        return {"train": self.train} | {f"val/{name}": tasks for name, tasks in self.validation.items()}
+
 
 def load_datasets(config: Config, prompt_format: PromptFormat) -> Datasets:
     data = config.data
     scanner = Scanner(config, prompt_format)
     train = scanner.scan("train", _listed(data.train_files))
-    validation = {name: scanner.scan(f"val/{name}", [entry]) for name, entry in _named(data.val_files).items()}
+    validation = {
+        name: scanner.scan(f"val/{name}", [entry], for_validation=True)
+        for name, entry in _named(data.val_files).items()
+    }
     sets = [train, *validation.values()]
 
     faults = [fault for found in sets for fault in found.table_faults]
@@ -63,6 +108,10 @@ def load_datasets(config: Config, prompt_format: PromptFormat) -> Datasets:
     _refuse_faults(faults, sets, data)
     for found in sets:
         _report(found)
+    _report_files(sets)
+    _report_positions(sets, config, prompt_format.most_positions)
+    for found in validation.values():
+        _report_overlap(train, found)
     return Datasets(
         TaskSet(train, prompt_format), {name: TaskSet(found, prompt_format) for name, found in validation.items()}
     )
@@ -123,3 +172,36 @@ def _report(found: Findings) -> None:
         log.warning(f"Thinned the clips in {found.thinned:,} {of_all} to fit data.max_prompt_length.")
     if found.shortened:
         log.warning(f"Shortened the text in {found.shortened:,} {of_all} to fit data.max_prompt_length.")
+
+
+def _report_files(sets: list[Findings]) -> None:
+    read = {path for found in sets for path in found.paths}
+    unread = dict.fromkeys(str(path) for found in sets for path in found.unread if path.resolve() not in read)
+    if unread:
+        heading = (
+            "These tables are left out, since their paths do not name a split that is read. List them to use them:"
+        )
+        log.warning(capped_listing(heading, list(unread), _FILES_SHOWN))
+
+
+def _report_overlap(train: Findings, validation: Findings) -> None:
+    """By content, so that a copied row counts, and two slices of one file do not."""
+    trained = set(train.questions)
+    if shared := [index for index, question in enumerate(validation.questions) if question in trained]:
+        twin = train.questions.index(validation.questions[shared[0]])
+        ours, theirs = (pickle.loads(each).location for each in (validation.tasks[shared[0]], train.tasks[twin]))
+        log.warning(
+            f"{len(shared):,} of the {len(validation.tasks):,} rows of {validation.name} are training rows too, so its "
+            f"scores will be too good. The first is {ours}, which equals {theirs}. Check data.val_files."
+        )
+
+
+def _report_positions(sets: list[Findings], config: Config, limit: int) -> None:
+    rows = [location for found in sets for location in found.beyond_positions]
+    may_grow = config.worker.agent.enabled and config.data.max_prompt_length + longest_response(config) > limit
+    if rows or may_grow:
+        which = f"{len(rows):,} prompts, the first in {rows[0]}," if rows else "An agent's prompts"
+        log.warning(
+            f"{which} can with their responses pass the model's max_position_embeddings of {limit:,} tokens, where its "
+            "output degrades. Lower data.max_prompt_length or data.max_response_length."
+        )

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 from easyr1.data.cache import cache_path, name_for, writing
-from easyr1.messages import UserError, listing
+from easyr1.messages import UserError, listing, warn_once
 
 MAX_ROW_CHARACTERS = 64_000_000  # of a row in a text table, base64 included
 MAX_PROMPT_CHARACTERS = 2_000_000
@@ -26,6 +26,10 @@ def check_pixels(width: int, height: int) -> None:
         raise BadRow(f"it is {width}x{height}, and the limit is {MAX_PICTURE_PIXELS:,} pixels")
 
 
+def warn_of_short_clip(clip: str) -> None:
+    warn_once(f"{clip} ends before its header says. Such clips are used as far as they go.", topic="short clip")
+
+
 def reason(error: BaseException) -> str:
     """A library's exception in a few words, without its error number and file name."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -35,6 +39,8 @@ def nearest_column(name: str, columns: Iterable[str]) -> str:
     """A hint for a name that is not among the columns."""
     names = {str(column).lower(): column for column in columns}
     close = difflib.get_close_matches(name.lower(), names, n=1)
+    if name in ("answer", "ground_truth") and "reward_model.ground_truth" in names:  # verl's rows
+        close = ["reward_model.ground_truth"]
     guess = f"Did you mean {names[close[0]]!r}? " if close else ""
     return f"{guess}The columns are {', '.join(repr(column)[:40] for column in list(names.values())[:30])}"
 

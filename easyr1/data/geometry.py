@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # qwen-vl-utils' rules, which EasyR1 applies to the videos of every model.
 _LEAST_FRAMES = 4
 _FRAME_PIXELS = 768 * 28 * 28
-_CLIP_PIXELS = 2 * 0.9 * 128_000 * 28 * 28
+_CLIP_PIXELS = 0.9 * 128_000 * 28 * 28
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,14 @@ class Plan:
 def plan_medium(
     mention: Mention, headers: list[Header], row_has_video: bool, config: DataConfig, prompt_format: "PromptFormat"
 ) -> Plan:
-    first = headers[0]
+    first, own = headers[0], mention.limits
+    # A medium's own limits replace the run's lower ones, and stay within its upper ones.
+    max_pixels = min(filter(None, [own.max_pixels, config.max_pixels]), default=None)
+    min_pixels = own.min_pixels or config.min_pixels
+    if min_pixels and max_pixels:
+        min_pixels = min(min_pixels, max_pixels)
     if mention.kind == "image":
-        size = limit_size(first.size, config.resize_size, config.min_pixels, config.max_pixels)
+        size = limit_size(first.size, config.resize_size, min_pixels, max_pixels)
         shape = MediaShape("image", prompt_format.fit("image", size, row_has_video))
         return Plan(MediaRef(first.blob, first.size, shape))
 
@@ -53,12 +58,18 @@ def plan_medium(
     if mention.is_frame_list:
         stored, stored_fps = len(headers), fps
         wanted: float = math.ceil(stored / multiple) * multiple
+        wanted = min(wanted, own.nframes or wanted)
     else:
         stored, stored_fps = first.frames, first.fps
-        wanted = min(max(stored / stored_fps * fps, _LEAST_FRAMES), stored)
-    count = max(1, int(min(wanted, config.video_max_frames) // multiple)) * multiple
-    most = max(min(_FRAME_PIXELS, _CLIP_PIXELS / count), int(1.05 * (config.min_pixels or 0)))
-    size = limit_size(first.size, config.resize_size, config.min_pixels, min(most, config.max_pixels or most))
+        least = math.ceil(own.min_frames / multiple) * multiple if own.min_frames else _LEAST_FRAMES
+        wanted = round(own.nframes / multiple) * multiple if own.nframes else max(stored / stored_fps * fps, least)
+        wanted = min(wanted, stored)
+    count = max(1, int(min(wanted, own.max_frames or wanted, config.video_max_frames) // multiple)) * multiple
+    share = 2 * (own.total_pixels or _CLIP_PIXELS) / count  # two frames make one patch
+    if own.total_pixels and min_pixels and not own.min_pixels:
+        min_pixels = min(min_pixels, int(share / 1.05))
+    most = max(min(_FRAME_PIXELS, share), int(1.05 * (min_pixels or 0)))
+    size = limit_size(first.size, config.resize_size, min_pixels, min(most, max_pixels or most))
     source = FrameList(tuple(header.blob for header in headers), fps) if mention.is_frame_list else first.blob
     ref = MediaRef(source, first.size, MediaShape("video", prompt_format.fit("video", size, row_has_video)))
     return Plan(ref, stored, stored_fps).with_frames(count)

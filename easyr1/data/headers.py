@@ -1,5 +1,6 @@
 """Finds media and reads their headers, in parallel where that helps, and remembers them between runs."""
 
+import filecmp
 import json
 import os
 import stat
@@ -14,7 +15,7 @@ import xxhash
 
 from easyr1.data.blobs import Blob
 from easyr1.data.cache import stamp, writing
-from easyr1.data.faults import BadRow, reason
+from easyr1.data.faults import BadRow, reason, warn_of_short_clip
 from easyr1.data.images import read_size
 from easyr1.data.media_cells import Mention, Place
 from easyr1.messages import UserError, warn_once
@@ -22,6 +23,7 @@ from easyr1.records import Size
 
 _SAMPLE_BYTES = 4096
 _SLOW_SECONDS = 0.001
+_ENTRY_LENGTH = 9  # version 0.1 cached 8 values, and measured some clips wrongly
 
 
 class Header(NamedTuple):
@@ -83,13 +85,15 @@ class HeaderReader:
             return fault
         key = f"{request.is_video:d}:{blob.start}:{blob.length}:{blob.path}"
         entry = self._known.get(key)
-        if not entry or entry[:3] != stamp(status):
+        if not entry or entry[:3] != stamp(status) or len(entry) != _ENTRY_LENGTH:
             try:
                 entry = [*stamp(status), *_probe(blob, request.is_video)]
             except Exception as error:  # decoders raise all kinds on damaged files
                 return BadRow(f"cannot read {blob}: {reason(error)}")
             self._known[key], self._changed = entry, True
-        signature, width, height, frames, fps = entry[3:]
+        signature, width, height, frames, fps, is_cut = entry[3:]
+        if is_cut:
+            warn_of_short_clip(str(blob))
         return Header(blob, signature, Size(width, height), frames, fps)
 
     def _find(self, request: Request) -> tuple[Blob, os.stat_result]:
@@ -111,10 +115,21 @@ class HeaderReader:
                     continue
                 if not stat.S_ISREG(status.st_mode):
                     raise BadRow(f"{path} is not a file. For a folder of frames, list the frames")
+                _require_one_meaning(place, path, os.path.join(folders[-1], spelling))
                 return Blob(path), status
         if os.path.isabs(place):
             raise BadRow(f"{place:.300} does not exist")
         raise BadRow(f"{place:.300} is not in {' or '.join(dict.fromkeys(folders))}. Check data.image_dir")
+
+
+def _require_one_meaning(place: str, found: str, beside_table: str) -> None:
+    if found == beside_table or not os.path.isfile(beside_table) or os.path.samefile(found, beside_table):
+        return
+    if not filecmp.cmp(found, beside_table, shallow=False):
+        raise UserError(
+            f"{place} may mean {found} or {beside_table}, which differ. Set data.image_dir to the folder that all "
+            "relative paths start from, or run from another folder, so that each starts from its table's"
+        )
 
 
 def _spellings(path: str) -> Iterable[str]:
@@ -124,7 +139,7 @@ def _spellings(path: str) -> Iterable[str]:
     yield from dict.fromkeys([tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)])
 
 
-def _probe(blob: Blob, is_video: bool) -> tuple[str, int, int, int, float]:
+def _probe(blob: Blob, is_video: bool) -> tuple[str, int, int, int, float, bool]:
     with blob.open() as file:
         sample = file.read(_SAMPLE_BYTES)
         length = file.seek(0, os.SEEK_END)
@@ -133,8 +148,8 @@ def _probe(blob: Blob, is_video: bool) -> tuple[str, int, int, int, float]:
     if not length:
         raise BadRow("it is empty")
     if not is_video:
-        return signature, *read_size(blob), 1, 0.0
+        return signature, *read_size(blob), 1, 0.0, False
     from easyr1.data.videos import read_header
 
-    size, frames, fps = read_header(blob)
-    return signature, *size, frames, fps
+    size, frames, fps, is_cut = read_header(blob)
+    return signature, *size, frames, fps, is_cut

@@ -11,11 +11,14 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from easyr1.data.blobs import Blob, FrameList
 from easyr1.data.faults import BadRow, check_pixels, reason
+from easyr1.messages import warn_once
 from easyr1.records import MediaRef, Size
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and sizes that we refuse ourselves
 Image.init()
 _FORMATS = [name for name in Image.ID if name != "EPS"]  # Pillow would run an EPS file in Ghostscript
+
+_ALMOST_BLACK = 1 / 16  # of white
 
 _UPRIGHT = {  # by EXIF orientation; 5 to 8 swap the sides
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -49,6 +52,14 @@ def _orientation(image: Image.Image) -> int:
     return orientation if orientation in _UPRIGHT else 1
 
 
+def is_image(blob: Blob | bytes) -> bool:
+    try:
+        with _open(blob):
+            return True
+    except (BadRow, OSError):
+        return False
+
+
 def read_size(blob: Blob) -> Size:
     """The upright size, from the header."""
     with _open(blob) as image:
@@ -58,19 +69,23 @@ def read_size(blob: Blob) -> Size:
 def read_image(blob: Blob | bytes) -> Image.Image:
     with _open(blob) as image:
         turn = _UPRIGHT.get(_orientation(image))
-        picture = _to_rgb(image)
+        name = str(blob) if isinstance(blob, Blob) else "An image"
+        picture = _to_rgb(_to_8_bits(image, name) if image.mode.startswith(("I", "F")) else image)
     return picture if turn is None else picture.transpose(turn)
 
 
+def _to_8_bits(image: Image.Image, name: str) -> Image.Image:
+    """Pillow's own conversion clips at 255. No file says which value is white, so its brightest has to tell."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0).clip(0)
+    brightest = float(values.max())
+    white = 65535 if image.mode.startswith("I;16") else next((x for x in (1, 255, 65535) if brightest <= x), brightest)
+    if 0 < brightest <= white * _ALMOST_BLACK:  # 12 bits stored in 16, or floats that overshoot 1
+        white = brightest if image.mode == "F" else max(255, 2 ** int(brightest).bit_length() - 1)
+        warn_once(f"{name} would be almost black, so {white:g} is taken as white. Others like it are too.", "dark")
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = (
-            65535
-            if image.mode.startswith("I;16")
-            else next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
-        )
-        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:  # dropping the alpha would often leave black text on black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -52,7 +52,7 @@ class Fitter:
                     f"data.video_max_tokens={clip_limit}. Raise that, or lower data.min_pixels and data.max_pixels"
                 )
         planned, plans = plans, [self._thin(plan, limit) for plan in plans]  # never tokenise a whole long clip
-        if self._surely_fits(messages, plans):
+        if self._surely_fits(messages, plans, limit):
             return Fitted(messages, plans, plans != planned)
         length = self._length(messages, plans)
         while length > limit and (thinner := self._thin_all(plans, length - limit)) != plans:
@@ -64,21 +64,30 @@ class Fitter:
         media = f", {sum(map(self._tokens, plans)):,} of them for media" if plans else ""
         raise Overlong(f"its prompt has {length:,} tokens{media}, over data.max_prompt_length={limit}")
 
+    def is_longer(self, fitted: Fitted, limit: int) -> bool:
+        if limit >= self._config.max_prompt_length or self._surely_fits(fitted.messages, fitted.plans, limit):
+            return False
+        return self._length(fitted.messages, fitted.plans) > limit
+
     def _length(self, messages: list[Message], plans: list[Plan]) -> int:
         return prompt_length(messages, [plan.ref.shape for plan in plans], self._format)
 
     def _tokens(self, plan: Plan) -> int:
         return self._media_tokens(plan.ref.shape)
 
-    def _surely_fits(self, messages: list[Message], plans: list[Plan]) -> bool:
+    def _surely_fits(self, messages: list[Message], plans: list[Plan], limit: int) -> bool:
         """Most rows are far below the limit, and an upper bound shows it much sooner than their ids do."""
+        if any(len(each) > 2 for each in messages):  # it has tool calls, or other fields that the outline lacks
+            return False
         outline = tuple((each["role"], tuple(part["type"] for part in each["content"])) for each in messages)
         template = self._template_tokens(outline)
-        texts = [part["text"] for each in messages for part in each["content"] if part["type"] == "text"]
+        texts = [
+            self._format.escape(part["text"]) for each in messages for part in each["content"] if part["type"] == "text"
+        ]
         if template is None or any(mark in text for mark in self._placeholders for text in texts):
             return False
         seams = 2 * _SEAM_TOKENS * (len(texts) + len(plans))
-        room = self._config.max_prompt_length - template - seams - sum(map(self._tokens, plans))
+        room = limit - template - seams - sum(map(self._tokens, plans))
         # A token takes at least one byte of the text, once that is normalised.
         if sum(max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode())) for text in texts) <= room:
             return True
@@ -142,9 +151,10 @@ def _cut(messages: list[Message], characters: int) -> list[Message]:
     """Texts lose their middle, since the question and the format instruction tend to be at the ends."""
 
     def cut(part: dict[str, str]) -> dict[str, str]:
-        text = part.get("text", "")
-        if len(text) <= characters + len(_ELLIPSIS):
+        if len(part.get("text", "")) <= characters + len(_ELLIPSIS):
             return part
-        return {"type": "text", "text": text[: (characters + 1) // 2] + _ELLIPSIS + text[-(characters // 2) :]}
+        texts = {name: part[name] for name in ("text", "escaped") if name in part}
+        head, tail = (characters + 1) // 2, characters // 2
+        return part | {name: text[:head] + _ELLIPSIS + text[-tail:] for name, text in texts.items()}
 
     return [{**m, "content": [cut(part) for part in m["content"]]} if m["role"] == "user" else m for m in messages]

@@ -6,6 +6,7 @@ import binascii
 import io
 import math
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from PIL import Image
@@ -25,6 +26,17 @@ _LONGEST_SUFFIX = 5
 _PLACE_KEYS = ("bytes", "path", "image", "video", "image_url", "video_url", "url")
 
 
+class Limits(NamedTuple):
+    """A medium's own, by qwen-vl-utils' names. verl's rows have them."""
+
+    nframes: int | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    total_pixels: int | None = None
+
+
 class Mention(NamedTuple):
     """A medium as its row gives it, before any file is opened."""
 
@@ -32,6 +44,7 @@ class Mention(NamedTuple):
     places: tuple[Place, ...]
     is_frame_list: bool = False
     fps: float | None = None
+    limits: Limits = Limits()
 
 
 def from_text(cell: Any) -> Any:
@@ -59,24 +72,30 @@ def are_pictures(items: list[Any]) -> bool:
     return all(isinstance(item, str) and _PICTURE_NAME.search(item) for item in items)
 
 
-def names_a_file(kind: MediaKind, cell: Any) -> bool:
-    """Whether the cell, or its first entry, ends as the name of such a file does."""
-    first = cell[0] if isinstance(cell, list) and cell else cell
-    pattern = _PICTURE_NAME if kind == "image" else _CLIP_NAME
-    return isinstance(first, str) and bool(pattern.search(first[-_LONGEST_SUFFIX:]))
+def names_a_file(kind: MediaKind, text: str) -> bool:
+    """Whether it ends as the name of such a file does."""
+    return bool((_PICTURE_NAME if kind == "image" else _CLIP_NAME).search(text[-_LONGEST_SUFFIX:]))
 
 
 def mention(kind: MediaKind, entry: Any, fps: Any = None) -> Mention:
-    if isinstance(entry, dict) and not is_empty(entry.get("fps")):
-        fps = entry["fps"]
+    fields = {key: value for key, value in entry.items() if not is_empty(value)} if isinstance(entry, dict) else {}
+    limits = Limits(**{key: _count(key, fields[key]) for key in Limits._fields if key in fields})
+    fps = _rate(fields.get("fps", fps))
     entry = _unwrap(entry)
     if kind == "image":
-        return Mention(kind, (_place(entry),))
+        return Mention(kind, (_place(entry),), limits=limits)
     if not _is_list(entry):
-        return Mention(kind, (_place(entry),), False, _rate(fps))
+        return Mention(kind, (_place(entry),), False, fps, limits)
     if not 0 < len(entry) <= MAX_LISTED_FRAMES:
         raise BadRow(f"a frame list takes 1 to {MAX_LISTED_FRAMES:,} frames, not {len(entry):,}")
-    return Mention(kind, tuple(_place(_unwrap(frame)) for frame in entry), True, _rate(fps))
+    return Mention(kind, tuple(_place(_unwrap(frame)) for frame in entry), True, fps, limits)
+
+
+def place_in(entry: Any) -> Any:
+    """What `datasets`' {"bytes", "path"}, Qwen's {"video", "fps"} or OpenAI's {"image_url": {"url"}} holds, if any."""
+    if not isinstance(entry, dict):
+        return entry
+    return next((place_in(entry[key]) for key in _PLACE_KEYS if not is_empty(entry.get(key))), None)
 
 
 def _is_list(cell: Any) -> bool:
@@ -84,18 +103,17 @@ def _is_list(cell: Any) -> bool:
 
 
 def _unwrap(entry: Any) -> Any:
-    """What `datasets`' {"bytes", "path"}, Qwen's {"video", "fps"} or OpenAI's {"image_url": {"url"}} holds."""
     if not isinstance(entry, dict):
         return entry
+    settings = ("fps", *Limits._fields)
     for key, value in entry.items():
-        if value is not None and key not in (*_PLACE_KEYS, "type", "fps"):
+        if value is not None and key not in (*_PLACE_KEYS, "type", *settings):
             if key in ("video_start", "video_end"):
                 raise BadRow(f"{key} is not supported, and the whole clip would be shown. Cut the clip instead")
-            warn_once(f"Media entries have a field {key!r}, which is ignored. Only `fps` can be set per medium.")
-    for key in _PLACE_KEYS:
-        if not is_empty(entry.get(key)):
-            return _unwrap(entry[key])
-    raise BadRow(f"a medium needs a `path` or `bytes`, but has only {entry!r:.80}")
+            warn_once(f"Media entries have a field {key!r}, which is ignored. A medium can set {', '.join(settings)}.")
+    if (place := place_in(entry)) is None:
+        raise BadRow(f"a medium needs a `path` or `bytes`, but has only {entry!r:.80}")
+    return place
 
 
 def _place(entry: Any) -> Place:
@@ -135,3 +153,10 @@ def _rate(cell: Any) -> float | None:
     except (TypeError, ValueError):
         pass
     raise BadRow(f"a video's fps is a number above 0, such as 0.5, not {cell!r:.40}")
+
+
+def _count(key: str, cell: Any) -> int:
+    with suppress(TypeError, ValueError):
+        if 1 <= float(cell) < math.inf:
+            return int(float(cell))
+    raise BadRow(f"a medium's {key} is a whole number from 1, not {cell!r:.40}")

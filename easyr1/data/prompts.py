@@ -10,10 +10,9 @@ import numpy as np
 import xxhash
 
 from easyr1.config.schema import DataConfig
-from easyr1.data.faults import BadRow, reason
+from easyr1.data.faults import BadRow, reason, warn_of_short_clip
 from easyr1.data.geometry import limit_size
 from easyr1.data.images import read_image, read_pictures
-from easyr1.messages import warn_once
 from easyr1.models.prompt_format import PromptError, PromptFormat
 from easyr1.records import LocalPixels, MediaRef, MediaShape, Medium, Pixels, Prompt, Size, Task
 
@@ -31,6 +30,8 @@ class RowError(Exception):
 def build_prompt(
     task: Task, prompt_format: PromptFormat, store: Callable[[np.ndarray], Pixels] = LocalPixels
 ) -> Prompt:
+    if task.fault:
+        raise RowError(f"{task.location}: {task.fault}")
     media: dict[MediaRef, Medium] = {}
     for ref in dict.fromkeys(task.media):
         try:
@@ -38,10 +39,7 @@ def build_prompt(
         except Exception as error:  # decoders raise all kinds on damaged files
             raise RowError(f"{task.location}: cannot read {ref.source}: {reason(error)}") from error
         if shape != ref.shape:
-            warn_once(
-                f"{task.location}: {ref.source} ends before its header says. Such clips are used as far as they go.",
-                topic="short clip",
-            )
+            warn_of_short_clip(f"{task.location}: {ref.source}")
         media[ref] = Medium(_digest(frames, shape), ref.original_size, shape, store(frames))
     try:
         return prompt_format.build(prompt_format.render(task.messages), [media[ref] for ref in task.media])

@@ -1,7 +1,8 @@
 """From a table's row to messages, media and an answer. No medium is opened here."""
 
+import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -20,16 +21,20 @@ from easyr1.data.media_cells import (
     is_data_uri,
     is_empty,
     mention,
-    names_a_file,
 )
+from easyr1.data.nested import column_names
 from easyr1.data.template import PromptTemplate
 from easyr1.data.text_tables import Number, Row
+from easyr1.data.unseen import UnseenColumns
 from easyr1.messages import warn_once
+from easyr1.models.control_tokens import MARK
+from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import MediaKind, Message
 
 _MARKER = re.compile("<(image|video)>")
 _ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _ROLES |= {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+_MESSAGE_FIELDS = ("name", "tool_call_id", "reasoning_content")  # which chat templates may show
 _FPS_COLUMN = "video_fps"
 
 
@@ -42,40 +47,76 @@ class Draft:
 
 
 class RowReader:
-    def __init__(self, config: DataConfig, model_takes: Collection[MediaKind], needs_answer: bool = True) -> None:
-        self.config, self.needs_answer = config, needs_answer
-        self.template = PromptTemplate(config.format_prompt) if config.format_prompt else None
+    def __init__(self, config: DataConfig, prompt_format: PromptFormat, needs_answer: bool = True) -> None:
+        self.config, self.needs_answer, self._format = config, needs_answer, prompt_format
+        self.template = None
+        if config.format_prompt:
+            self.template = PromptTemplate(config.format_prompt, escape=prompt_format.escape)
         self._media_keys: dict[MediaKind, str] = {"image": config.image_key, "video": config.video_key}
-        self._is_text_model = not model_takes
-        if self.template and not {"content", config.prompt_key} & self.template.variables:
+        in_template = self.template.variables if self.template else set()
+        self._unseen = UnseenColumns(config, prompt_format.placeholders, in_template)
+        if self.template and not {"content", "row", config.prompt_key.partition(".")[0]} & in_template:
             warn_once("data.format_prompt never uses {{ content }}, so the model will not see the prompt column.")
 
-    def read(self, row: Row) -> Draft:
+    def read(self, row: Row, table_has: Callable[[str], bool]) -> Draft:
+        """`table_has` says whether any row of its table has a column."""
         inline: dict[str, list[Any]] = {"image": [], "video": []}
         turns = _turns(self._required(row, "prompt_key"), inline)
         has_answer = self.needs_answer or not is_empty(row.get(self.config.answer_key))
-        answer = _ground_truth(self._required(row, "answer_key")) if has_answer else ""
+        answer = self._answer(row) if has_answer else ""
+        texts = [self._format.escape(turn["content"]) for turn in turns]
         if self.template:
-            last = max(index for index, (role, _) in enumerate(turns) if role == "user")
-            turns[last] = ("user", self.template.render(turns[last][1], row))
-        whole = "\n".join(text for _, text in turns)
+            last = max(index for index, turn in enumerate(turns) if turn["role"] == "user")
+            texts[last] = self.template.render(turns[last]["content"], row)
+        whole = "\n".join(texts)
         _check_text(whole)
-        self._check_options(row, whole)
+        self._unseen.warn_of_text(row, whole)
 
-        if self._is_text_model and not any(key in row or inline[kind] for kind, key in self._media_keys.items()):
-            # With no media anywhere, "<video>" is just text, as in a question about HTML.
-            messages = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
-            return Draft(messages, [], answer, _plain(row))
-        kinds = _MARKER.findall(whole)
-        self._check_unseen_media(row, kinds)
+        as_text = [
+            kind for kind in self._media_keys if f"<{kind}>" in whole and self._is_text(kind, row, inline, table_has)
+        ]
+        kinds = [kind for kind in _MARKER.findall(whole) if kind not in as_text]
+        self._unseen.warn_of_media(row, kinds)
         media = {kind: iter(self._mentions(kind, row, inline[kind], kinds.count(kind))) for kind in self._media_keys}
-        messages = [{"role": role, "content": _parts(text)} for role, text in turns]
+        messages = [turn | {"content": self._parts(text, as_text)} for turn, text in zip(turns, texts, strict=True)]
         return Draft(messages, [next(media[kind]) for kind in kinds], answer, _plain(row))
+
+    def _is_text(
+        self, kind: MediaKind, row: Row, inline: dict[str, list[Any]], table_has: Callable[[str], bool]
+    ) -> bool:
+        """Whether `<video>` or `<image>` is an HTML or SVG tag in this row, and not a marker."""
+        has_media = {each: key in row or bool(inline[each]) for each, key in self._media_keys.items()}
+        if not self._format.placeholders and not any(has_media.values()):
+            return True
+        if has_media[kind] or self._unseen.media_column(row, kind) or table_has(self._media_keys[kind]):
+            return False
+        if kind == "video" and not has_media["image"]:
+            warn_once(f"<video> is read as text, since the table has no {self.config.video_key!r} (data.video_key).")
+        return kind == "video" or has_media["video"]  # a lone <image> more likely lacks its picture
+
+    def _parts(self, text: str, as_text: list[MediaKind]) -> list[dict[str, str]]:
+        """From an escaped text. Rewards and agents get each part's `text`, which is as it was written."""
+        for kind in as_text:
+            text = text.replace(f"<{kind}>", f"<{MARK}{kind}>")  # for some models that is the placeholder itself
+        parts = _parts(text)
+        for part in parts:
+            if escaped := part.get("text"):
+                part["text"] = self._format.escape.undone(escaped)
+                if escaped != self._format.escape(part["text"]):
+                    part["escaped"] = escaped
+        return parts
+
+    def _answer(self, row: Row) -> Any:
+        cell = self._required(row, "answer_key")
+        if isinstance(cell, dict) and "ground_truth" in cell:
+            key = self.config.answer_key
+            warn_once(f"The reward gets all of {key!r}. For verl's rows, set data.answer_key={key}.ground_truth.")
+        return _ground_truth(cell)
 
     def _required(self, row: Row, key: str) -> Any:
         column = getattr(self.config, key)
         if column not in row:
-            raise BadRow(f"it has no {column!r} (data.{key}). {nearest_column(column, row)}")
+            raise BadRow(f"it has no {column!r} (data.{key}). {nearest_column(column, column_names(row))}")
         cell = row[column]
         if isinstance(cell, Blob | bytes):
             try:
@@ -110,53 +151,51 @@ class RowReader:
             raise BadRow(f"its {_FPS_COLUMN!r} has {len(rates)} rates for {len(items)} videos. Give one, or one each")
         return [mention(kind, item, rates[index % len(rates)]) for index, item in enumerate(items)]
 
-    def _check_unseen_media(self, row: Row, shown: list[str]) -> None:
-        used = (self.config.prompt_key, self.config.answer_key, *self._media_keys.values())
-        for kind, key in self._media_keys.items():
-            if key in row or kind in shown:
-                continue
-            usual_names = (kind, f"{kind}s", f"{kind}_path")
-            for column, cell in row.items():
-                if column not in used and (
-                    entries(cell) if column in usual_names else not shown and names_a_file(kind, cell)
-                ):
-                    warn_once(f"The model never sees the column {column!r}. Set data.{kind}_key and add <{kind}>.")
-
-    def _check_options(self, row: Row, prompt: str) -> None:
-        if "options" not in row or (self.template and "options" in self.template.variables):
-            return
-        options = row["options"]
-        if not all(str(each) in prompt for each in entries([*options.values()] if type(options) is dict else options)):
-            warn_once("Rows have an 'options' column that the model never sees. Use it in data.format_prompt.")
-
 
 def chat_messages(prompt: Any) -> list[Message]:
     """A prompt as a row would give it, with markers for its media."""
-    return [{"role": role, "content": _parts(text)} for role, text in _turns(prompt, {"image": [], "video": []})]
+    return [turn | {"content": _parts(turn["content"])} for turn in _turns(prompt, {"image": [], "video": []})]
 
 
-def _turns(cell: Any, inline: dict[str, list[Any]]) -> list[tuple[str, str]]:
-    """Each message's role and its text with markers. Media given inside the messages are added to `inline`."""
+def _turns(cell: Any, inline: dict[str, list[Any]]) -> list[Message]:
+    """Messages whose `content` is one text with markers. Media given inside the messages are added to `inline`."""
     if isinstance(cell, str) and cell[:1] == "[" and re.match(r"""\[\s*\{\s*["'](role|content|from)["']""", cell):
         cell = from_text(cell)
     if isinstance(cell, str | int | float):
-        return [("user", str(cell))]
-    turns = []
-    for message in cell if isinstance(cell, list) else [cell]:
-        role = message.get("role") or message.get("from") if isinstance(message, dict) else None
-        if not isinstance(role, str) or role.lower() not in _ROLES:
-            raise BadRow(
-                "a prompt is a string, or messages with a `content` and a `role` of system, user, assistant or tool, "
-                f"not {message!r:.80}"
-            )
-        content = message.get("content", message.get("value"))
-        parts = content if isinstance(content, list) else [content]
-        turns.append((_ROLES[role.lower()], "".join(_part_text(part, inline) for part in parts)))
-    if not any(role == "user" and text.strip() for role, text in turns):
+        return [{"role": "user", "content": str(cell)}]
+    turns = [_turn(message, inline) for message in (cell if isinstance(cell, list) else [cell])]
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
         raise BadRow("its messages hold nothing from the user")
-    if turns[-1][0] == "assistant":
+    if turns[-1]["role"] == "assistant":
         raise BadRow("its messages end with the assistant's, which would show the model the answer. Remove that one")
     return turns
+
+
+def _turn(message: Any, inline: dict[str, list[Any]]) -> Message:
+    role = message.get("role") or message.get("from") if isinstance(message, dict) else None
+    if not isinstance(role, str) or role.lower() not in _ROLES:
+        raise BadRow(
+            "a prompt is a string, or messages with a `content` and a `role` of system, user, assistant or tool, "
+            f"not {message!r:.80}"
+        )
+    fields = {name: message[name] for name in _MESSAGE_FIELDS if not is_empty(message.get(name))}
+    if calls := entries(message.get("tool_calls")):
+        fields["tool_calls"] = [_tool_call(call) for call in calls]
+    content = message.get("content", message.get("value"))
+    parts = content if isinstance(content, list) else [] if content is None and calls else [content]
+    return {"role": _ROLES[role.lower()], "content": "".join(_part_text(part, inline) for part in parts), **fields}
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """Chat templates take the arguments as an object, and OpenAI's format has them as JSON text."""
+    try:
+        function = call.get("function") or call
+        arguments = function.get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else _plain(arguments)
+        identity = {"id": call["id"]} if call.get("id") else {}
+        return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    except (AttributeError, KeyError, ValueError):
+        raise BadRow(f"a tool call is a `function` with a `name` and JSON `arguments`, not {call!r:.80}") from None
 
 
 def _part_text(part: Any, inline: dict[str, list[Any]]) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from easyr1.data.faults import BadRow, reason
+from easyr1.data.splits import default_split, files_of_split
 from easyr1.data.text_tables import Row, Rows, read_csv, read_json
 from easyr1.messages import UserError, warn_once
 
@@ -21,19 +22,22 @@ _FORMATS = {
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".arrow", ".feather"], "arrow"),
 }
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test", "testing", "eval", "evaluation"},
-}
 _BOOKKEEPING = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _LFS_POINTER = b"version https://git-lfs"
 _SPLIT = re.compile(r"(?P<name>[\w.-]*)(?:\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/[\w.-]+)(?::(?P<subset>[^:]+))?")
 
 
+class Files(NamedTuple):
+    """What an entry stands for."""
+
+    names: dict[Path, str]  # each file that is read, and what messages call it
+    left_out: list[Path]  # the other tables in its folder
+
+
 class RawRow(NamedTuple):
     location: str
+    file: str  # as messages call it
     folder: str  # of its table
     cells: Row | BadRow
 
@@ -70,8 +74,7 @@ class Table:
     def identity(self) -> tuple[str, str]:
         return os.path.abspath(self.place) if os.path.exists(self.place) else self.place, self.split
 
-    def rows(self, known_columns: Sequence[str]) -> Iterator[RawRow]:
-        files = self._files()
+    def rows(self, files: dict[Path, str], known_columns: Sequence[str]) -> Iterator[RawRow]:
         if not any(self.bounds):
             return _read(files, known_columns)
         total = sum(1 for _ in _read(files, known_columns))
@@ -81,23 +84,24 @@ class Table:
         )
         return islice(_read(files, known_columns), *slice(start, stop).indices(total))
 
-    def _files(self) -> dict[Path, str]:
-        """Each file, and what messages call it."""
+    def files(self, for_validation: bool) -> Files:
         path = Path(self.place)
         if path.is_dir():
-            return {file: str(file) for file in _split_files(path, self.split)}
+            return _folder_files(path, self.split, for_validation)
         if path.exists():
             if self.split not in ("", "train"):
                 warn_once(f"{path} is one file and has no splits, so @{self.split} takes all of it.")
-            return {path: self.place}
+            return Files({path: self.place}, [])
         if matches := sorted(glob.glob(self.place, recursive=True)):
-            return {Path(match): match for match in matches}
+            if self.split not in ("", "train"):
+                warn_once(f"{self.place} is a pattern and has no splits, so @{self.split} takes all that it matches.")
+            return Files({Path(match): match for match in matches}, [])
         hub = _HUB_ID.fullmatch(self.place)
         if not hub or _format(self.place):
             raise UserError(f"{self.place} does not exist, and is not a Hub id such as org/name:subset@split")
-        files = _hub_files(hub["id"], hub["subset"], self.split or "train")
-        name = f"{self.place}@{self.split or 'train'}"
-        return {file: f"{name} file {number}" if len(files) > 1 else name for number, file in enumerate(files, 1)}
+        split, files = _hub_files(hub["id"], hub["subset"], self.split, for_validation)
+        name = f"{self.place}@{split}"
+        return Files({file: f"{name} file {n}" if len(files) > 1 else name for n, file in enumerate(files, 1)}, [])
 
 
 def _format(name: str) -> str | None:
@@ -109,7 +113,7 @@ def _read(files: dict[Path, str], known_columns: Sequence[str]) -> Iterator[RawR
         folder = os.path.dirname(os.path.abspath(path))
         try:
             for place, cells in _read_file(path, known_columns):
-                yield RawRow(f"{name} {place}", folder, cells)
+                yield RawRow(f"{name} {place}", name, folder, cells)
         except (OSError, ValueError, EOFError, RecursionError, NotImplementedError, zlib.error) as error:
             raise UserError(f"{name} cannot be read as {_format(path.name)}: {reason(error)}") from error
 
@@ -130,24 +134,15 @@ def _read_file(path: Path, known_columns: Sequence[str]) -> Rows:
     return read_parquet(path) if kind == "parquet" else read_arrow(path.absolute())
 
 
-def _split_files(folder: Path, split: str) -> list[Path]:
-    """The folder's tables that belong to a split, by the words in their paths."""
-    words = {file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower())) for file in _tables_in(folder)}
-    if not words:
+def _folder_files(folder: Path, split: str, for_validation: bool) -> Files:
+    if not (tables := _tables_in(folder)):
         raise UserError(f"{folder} holds no table ({', '.join(_FORMATS)})")
-    splits = {name: [file for file in words if words[file] & aliases] for name, aliases in _SPLIT_WORDS.items()}
-    splits = {name: files for name, files in splits.items() if files} or {"train": list(words)}
-    if not split and len(splits) == 1:
-        split = next(iter(splits))
-    split = next((name for name, aliases in _SPLIT_WORDS.items() if split in aliases), split or "train")
-    named = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
-    files = splits.get(split) or [file for file in words if named.search(str(file.relative_to(folder)))]
-    if not files:
-        raise UserError(f"{folder} has no split {split!r}. Add one of {', '.join('@' + name for name in splits)}")
+    files = files_of_split(folder, tables, split, for_validation)
     kind = Counter(_format(file.name) for file in files).most_common(1)[0][0]
     if others := [file.name for file in files if _format(file.name) != kind]:
         warn_once(f"Reading only the {kind} files in {folder}, not {others[0]}. List files to read several formats.")
-    return [file for file in files if _format(file.name) == kind]
+    names = {file: str(file) for file in files if _format(file.name) == kind}
+    return Files(names, [file for file in tables if file not in names])
 
 
 def _tables_in(folder: Path) -> list[Path]:
@@ -159,16 +154,17 @@ def _tables_in(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def _hub_files(name: str, subset: str | None, split: str) -> list[Path]:
+def _hub_files(name: str, subset: str | None, split: str, for_validation: bool) -> tuple[str, list[Path]]:
     import datasets
 
     try:
         builder = datasets.load_dataset_builder(name, subset)
+        split = split or default_split(list(builder.config.data_files or builder.info.splits or []), for_validation)
         stored = (builder.config.data_files or {}).get(split, [])
         if stored and all(_format(file) in ("json", "csv") for file in stored):
             # `datasets` would infer their types, and turn "007" into 7.
-            return [Path(file) for file in datasets.DownloadManager().download(list(stored))]
+            return split, [Path(file) for file in datasets.DownloadManager().download(list(stored))]
         builder.download_and_prepare()
-        return [Path(file["filename"]) for file in builder.as_dataset(split).cache_files]
+        return split, [Path(file["filename"]) for file in builder.as_dataset(split).cache_files]
     except Exception as error:  # the Hub's client, the network and each builder have their own
         raise UserError(f"{name} is not a local path, and loading it from the Hub failed: {reason(error)}") from error

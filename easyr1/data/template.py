@@ -1,6 +1,8 @@
 """`data.format_prompt`: the Jinja file that wraps each prompt."""
 
-from collections.abc import Collection, Iterator
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from easyr1.data.faults import BadRow, nearest_column, reason
 from easyr1.data.text_tables import Row
 from easyr1.messages import UserError
+from easyr1.models.control_tokens import Escaper
 
 
 class _Absent(StrictUndefined):
@@ -28,12 +31,16 @@ def _printable(value: Any) -> Any:
 
 
 class PromptTemplate:
-    def __init__(self, path: str, key: str = "data.format_prompt") -> None:
-        self.key = key
+    def __init__(self, path: str, key: str = "data.format_prompt", escape: Escaper | None = None) -> None:
+        self.key, self._escape = key, escape or Escaper(None, [])
+        self._own_tokens: dict[str, str] = {}  # by the stand-in that no cell can guess
         environment = ImmutableSandboxedEnvironment(undefined=_Absent, finalize=_printable)
         try:
             tree = environment.parse(Path(path).expanduser().read_text(encoding="utf-8-sig").strip())
             self.variables = meta.find_undeclared_variables(tree)
+            for text in _own_texts(tree):
+                name = "data" if isinstance(text, nodes.TemplateData) else "value"
+                setattr(text, name, self._escape.pattern.sub(self._stand_in, getattr(text, name)))
             self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             raise UserError(f"{key}: {path} line {error.lineno}: {error.message}") from error
@@ -41,20 +48,39 @@ class PromptTemplate:
             raise UserError(f"{key}: cannot read {path} as UTF-8 text: {reason(error)}") from error
         self._optional = set(_guarded_names(tree))
 
-    def render(self, content: str, row: Row) -> str:
+    def _stand_in(self, token: re.Match[str]) -> str:
+        self._own_tokens[stand_in := f"{secrets.randbits(128):039}"] = token[0]
+        return stand_in
+
+    def render(self, content: str, row: Row, clean: Callable[[str], str] = str) -> str:
+        """Control tokens are escaped, but for those in the file's own text. `clean` edits the text before that."""
         try:
-            return self._template.render({**row, "content": content})
+            text = self._escape(clean(self._template.render({"row": row, **row, "content": content})))
         except Exception as error:  # a template is a program, and can raise anything
             raise BadRow(f"{self.key} fails on it: {reason(error)}") from error
+        for stand_in, token in self._own_tokens.items():
+            text = text.replace(stand_in, token)
+        return text
 
     def unknown_variables(self, columns: Collection[str]) -> list[str]:
         """A fault for each variable that no row has."""
-        known = dict.fromkeys(["content", *columns])
+        known = dict.fromkeys(["content", "row", *columns])
         return [
             f"{self.key} uses {name!r}, which no row has. {nearest_column(name, known)}. "
             f"If it is optional, test it with `{name} is defined`"
             for name in sorted(self.variables - self._optional - known.keys())
         ]
+
+
+def _own_texts(tree: nodes.Template) -> Iterator[nodes.Node]:
+    """What the file may print. A string that it looks for in a cell is not among it."""
+    searches: list[nodes.Node] = list(tree.find_all(nodes.Compare))
+    searches += [arg for each in tree.find_all(nodes.Filter) if each.name == "replace" for arg in each.args[:1]]
+    methods = (call for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Getattr))
+    searches += [arg for call in methods for arg in call.args[:1]]  # such as content.split(...)
+    looked_for = {id(each) for search in searches for each in (search, *search.find_all(nodes.Const))}
+    yield from tree.find_all(nodes.TemplateData)
+    yield from (c for c in tree.find_all(nodes.Const) if isinstance(c.value, str) and id(c) not in looked_for)
 
 
 def _guarded_names(tree: nodes.Template) -> Iterator[str]:

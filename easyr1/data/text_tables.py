@@ -6,7 +6,7 @@ import gzip
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -108,10 +108,12 @@ def read_csv(path: Path, known_columns: Sequence[str]) -> Rows:
         skipped, delimiter = _find_header(start, {name.lower() for name in known_columns})
         padded = f"{delimiter} " in start[skipped].strip()
         body = itertools.chain(start[skipped:], lines)
-        reader = csv.reader(body, delimiter=delimiter, skipinitialspace=padded, strict=True)
+        raw: list[str] = []  # the lines of the row that is being read
+        reader = csv.reader(_noting(body, raw), delimiter=delimiter, skipinitialspace=padded, strict=True)
         written: list[str] = []
         while True:
             place = f"line {skipped + reader.line_num + 1}"
+            raw.clear()
             try:
                 cells = next(reader)
             except StopIteration:
@@ -124,7 +126,26 @@ def read_csv(path: Path, known_columns: Sequence[str]) -> Rows:
             elif [cell.strip(" \ufeff") for cell in cells] == written:
                 warn_once(f"{path} repeats its header at {place}. Repeats are left out.", topic=f"header {path}")
             elif "".join(cells).strip().strip("\x1a"):
+                _check_for_stray_quotes(raw, len(header), delimiter, f"{path} {place}")
                 yield place, _csv_row(header, cells, delimiter)
+
+
+def _noting(lines: Iterable[str], seen: list[str]) -> Iterator[str]:
+    for line in lines:
+        seen.append(line)
+        yield line
+
+
+def _check_for_stray_quotes(lines: list[str], columns: int, delimiter: str, place: str) -> None:
+    """A text that starts with a quote, and a later one that ends with one, read as one cell that swallows rows."""
+    rows = [line for line in lines if line.strip()]
+    if len(rows) < 2 or columns < 2 or any(line.count(delimiter) != columns - 1 for line in rows):
+        return
+    doubt = f"{place}: a quoted cell runs over {len(rows)} lines that each look like a row"
+    fix = 'If they are rows, quote each cell that holds a ", and write that " as ""'
+    if delimiter == "\t" and len(rows) > 2:  # many programs write TSV without quoting, and few texts have tabs
+        raise UserError(f"{doubt}. {fix}. If it is one cell, save the table as JSONL")
+    warn_once(f"{doubt}, and is read as one cell. {fix}.", topic="stray quote")
 
 
 def _find_header(lines: list[str], known: set[str]) -> tuple[int, str]:

@@ -1,13 +1,17 @@
 """Video files, through PyAV."""
 
+import heapq
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import av
+import numpy as np
 from av.container import InputContainer
 from PIL import Image
 
@@ -17,6 +21,8 @@ from easyr1.records import Size
 
 _SEEK_GAP = 2.0  # seconds; nearer frames are reached by decoding on
 _EARLY = 0.004  # seconds; containers round their timestamps
+_SLACK = 1.0  # seconds by which a sound clip's stated length may be off
+_MOST_REORDERED = 17  # frames; H.264 allows runs of 16 B-frames
 
 
 class _SeekFailed(Exception):
@@ -36,8 +42,14 @@ def _open(blob: Blob) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             yield container, stream
 
 
-def read_header(blob: Blob) -> tuple[Size, int, float]:
-    """The upright size, the number of frames and their mean rate."""
+class ClipHeader(NamedTuple):
+    size: Size  # as it is displayed
+    frames: int
+    fps: float  # their mean rate
+    is_cut: bool = False  # it ends well before the length that it states
+
+
+def read_header(blob: Blob) -> ClipHeader:
     with _open(blob) as (container, stream):
         if stream.width:
             check_pixels(stream.width, stream.height)
@@ -45,38 +57,56 @@ def read_header(blob: Blob) -> tuple[Size, int, float]:
         if first is None:
             raise BadRow("none of its frames can be decoded")
         check_pixels(first.width, first.height)
-        size = Size(first.height, first.width) if _quarter_turns(first) % 2 else Size(first.width, first.height)
+        size = Size(_display_width(first, stream), first.height)
+        check_pixels(*size)
+        size = Size(size.height, size.width) if _orientation(first)[0] % 2 else size
         rate = float(stream.average_rate or stream.guessed_rate or 25)
         is_steady = math.isclose(rate, stream.guessed_rate or rate, rel_tol=0.01) and container.format.name != "gif"
         if is_steady and stream.frames and stream.duration and stream.time_base:
             # A clip that was cut without re-encoding counts frames that it never shows.
-            return size, max(1, min(stream.frames, round(stream.duration * stream.time_base * rate))), rate
-    return size, *_count_frames(blob, rate)
+            frames = max(1, min(stream.frames, round(stream.duration * stream.time_base * rate)))
+            if _last_second(container, stream) < frames / rate + _SLACK:
+                return ClipHeader(size, frames, rate)
+    return ClipHeader(size, *_count_frames(blob, rate))
 
 
-def _count_frames(blob: Blob, stated_rate: float) -> tuple[int, float]:
+def _last_second(container: InputContainer, stream: av.VideoStream) -> float:
+    """When the last frame is shown. An MP4 states its length in decoding times, which a late last frame can exceed."""
+    with suppress(av.FFmpegError):
+        container.seek((stream.start_time or 0) + (stream.duration or 0), stream=stream)
+    ticks = [packet.pts for packet in _packets(container, stream) if packet.pts is not None and not packet.is_discard]
+    return float((max(ticks, default=0) - (stream.start_time or 0)) * (stream.time_base or 0))
+
+
+def _count_frames(blob: Blob, stated_rate: float) -> tuple[int, float, bool]:
     """For a header with no count, as in WebM, or a variable rate, whose length it may misstate. Nothing is decoded."""
     with _open(blob) as (container, stream):
-        ticks = [packet.pts for packet in _packets(container, stream) if not packet.is_discard]
+        ticks, end = [], 0.0
+        for packet in _packets(container):  # the stated length is that of the longest stream, which may be the sound
+            if packet.stream.index == stream.index and not packet.is_discard:
+                ticks.append(packet.pts)
+            if packet.pts is not None:
+                end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        is_cut = 0 < end < (container.duration or 0) / av.time_base - _SLACK
         known = [tick for tick in ticks if tick is not None]
         span = float((max(known) - min(known)) * stream.time_base) if known and stream.time_base else 0.0
     if not span or abs(span - (len(ticks) - 1) / stated_rate) < _EARLY:
-        return max(1, len(ticks)), stated_rate
-    return len(ticks), (len(ticks) - 1) / span
+        return max(1, len(ticks)), stated_rate, is_cut
+    return len(ticks), (len(ticks) - 1) / span, is_cut
 
 
 def read_frames(blob: Blob, times: Sequence[float], deadline: float = math.inf) -> Iterator[Image.Image]:
     """The upright frame on screen at each time. It stops early where a damaged clip does."""
     done = 0
     try:
-        for frame in _frames_at(blob, times, deadline, _SEEK_GAP):
+        for picture in _frames_at(blob, times, deadline, _SEEK_GAP):
             done += 1
-            yield _upright(frame)
+            yield picture
     except _SeekFailed:
-        yield from map(_upright, _frames_at(blob, times[done:], deadline, math.inf))
+        yield from _frames_at(blob, times[done:], deadline, math.inf)
 
 
-def _frames_at(blob: Blob, times: Sequence[float], deadline: float, seek_gap: float) -> Iterator[av.VideoFrame]:
+def _frames_at(blob: Blob, times: Sequence[float], deadline: float, seek_gap: float) -> Iterator[Image.Image]:
     with _open(blob) as (container, stream):
         interval = 1 / float(stream.average_rate or stream.guessed_rate or 25)
         frames = _timed(container, stream, interval)
@@ -102,13 +132,29 @@ def _frames_at(blob: Blob, times: Sequence[float], deadline: float, seek_gap: fl
             lasts = max(interval, float(shown[1].duration * (stream.time_base or 0)))
             if following is None and target > shown[0] + lasts:
                 return
-            yield shown[1]
+            yield _as_displayed(shown[1], stream)
 
 
 def _timed(container: InputContainer, stream: av.VideoStream, interval: float) -> Iterator[tuple[float, av.VideoFrame]]:
     """Frames with their seconds. A raw stream has no clock, so its frames are counted."""
-    for index, frame in enumerate(_decode(container, stream)):
+    frames = _decode(container, stream)
+    if container.format.name == "avi":
+        # AVI stores no display times. The decoder puts B-frames in order, but each keeps its packet's time.
+        frames = _with_sorted_times(frames)
+    for index, frame in enumerate(frames):
         yield index * interval if frame.pts is None else frame.time, frame
+
+
+def _with_sorted_times(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    held: deque[av.VideoFrame] = deque()
+    ticks: list[int] = []  # a heap
+    for frame in itertools.chain(frames, [None] * _MOST_REORDERED):
+        if frame is not None:
+            held.append(frame)
+            heapq.heappush(ticks, frame.pts or 0)
+        if held and (frame is None or len(held) > _MOST_REORDERED):
+            held[0].pts = heapq.heappop(ticks)
+            yield held.popleft()
 
 
 def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
@@ -120,17 +166,32 @@ def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vi
             continue
 
 
-def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+def _packets(container: InputContainer, *streams: av.VideoStream) -> Iterator[av.Packet]:
     try:
-        yield from (packet for packet in container.demux(stream) if packet.size)
+        yield from (packet for packet in container.demux(*streams) if packet.size)
     except (av.InvalidDataError, av.EOFError):
         return
 
 
-def _quarter_turns(frame: av.VideoFrame) -> int:
-    return round(frame.rotation / 90) % 4
+def _orientation(frame: av.VideoFrame) -> tuple[int, bool]:
+    """Anticlockwise quarter turns, and whether the picture is mirrored after them."""
+    stored = frame.side_data.get("DISPLAYMATRIX")
+    if stored is None:
+        return 0, False
+    (a, b, _), (c, d, _) = np.frombuffer(bytes(stored), np.int32).reshape(3, 3)[:2].tolist()
+    is_mirrored = a * d < b * c
+    return round(math.atan2(-b, -a if is_mirrored else a) / (math.pi / 2)) % 4, is_mirrored
 
 
-def _upright(frame: av.VideoFrame) -> Image.Image:
+def _display_width(frame: av.VideoFrame, stream: av.VideoStream) -> int:
+    """An anamorphic clip's pixels are not square."""
+    return max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
+
+
+def _as_displayed(frame: av.VideoFrame, stream: av.VideoStream) -> Image.Image:
     picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
-    return picture.rotate(90 * turns, expand=True) if (turns := _quarter_turns(frame)) else picture
+    if (width := _display_width(frame, stream)) != frame.width:
+        picture = picture.resize((width, frame.height), Image.Resampling.BICUBIC)
+    turns, is_mirrored = _orientation(frame)
+    picture = picture.rotate(90 * turns, expand=True) if turns else picture
+    return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if is_mirrored else picture

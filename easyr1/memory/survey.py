@@ -27,7 +27,11 @@ class Survey:
 
     @classmethod
     def of(cls, tasks: TaskSet, prompt_format: PromptFormat) -> "Survey":
-        rows = [(task.messages, [ref.shape for ref in task.media]) for task in spread_over(tasks, MOST_MEASURED)]
+        rows = [
+            (task.messages, [ref.shape for ref in task.media])
+            for task in spread_over(tasks, MOST_MEASURED)
+            if not task.fault
+        ]
         return cls(
             tasks,
             [prompt_length(messages, shapes, prompt_format) for messages, shapes in rows],

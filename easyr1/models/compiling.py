@@ -74,4 +74,4 @@ def _one_cpu_kernel_for_all_lengths() -> None:
             kernel, reduction, dtype, *others
         )
 
-    CppKernel.need_use_acc_helper = uses_cascade  # type: ignore[method-assign, assignment]
+    CppKernel.need_use_acc_helper = uses_cascade  # type: ignore[method-assign]

@@ -1,6 +1,7 @@
 """How a model family turns messages and media into tokens. It needs no weights."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,9 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from jinja2 import TemplateError
 from PIL.Image import Resampling
 from transformers.video_utils import VideoMetadata
 
+from easyr1.models.control_tokens import Escaper, turn_tokens
+from easyr1.models.tool_text import said, with_tools_as_text
 from easyr1.models.transfers import CPU, to_device
 from easyr1.records import MediaKind, MediaShape, Medium, Message, Prompt, Size
 
@@ -34,6 +38,11 @@ class PromptFormat:
         self.model_config = model_config
         self.max_pixels = max_pixels
         self.engine = engine
+        self.escape = Escaper(self.tokenizer, [])
+
+    def keep_control_tokens_as_text(self) -> None:
+        """From now on no message can start or end a turn."""
+        self.escape = Escaper(self.tokenizer, turn_tokens(self.tokenizer, self.render))
 
     @property
     def placeholders(self) -> Mapping[MediaKind, str]:
@@ -58,7 +67,18 @@ class PromptFormat:
             for part in message["content"]:
                 if part["type"] != "text" and part["type"] not in self.placeholders:
                     raise PromptError(f"this model takes no {part['type']}s")
-        return self._apply_template(messages, tools)
+        if any(each.get("tool_calls") for each in messages) and not self._shows_tool_calls:
+            messages = with_tools_as_text(messages, [])
+        return self._apply_template(self.escape.messages(messages), self.escape.values(tools))
+
+    @cached_property
+    def _shows_tool_calls(self) -> bool:
+        call = {"type": "function", "id": "call_1234", "function": {"name": "probing_tool", "arguments": {}}}
+        messages = [said("user", "Hello"), said("assistant", "") | {"tool_calls": [call]}, said("tool", "Done")]
+        try:
+            return "probing_tool" in self._apply_template(messages, None)
+        except TemplateError:
+            return False
 
     def _apply_template(self, messages: list[Message], tools: list[Any] | None) -> str:
         if not self.placeholders:  # text models' templates expect plain strings
@@ -115,6 +135,14 @@ class PromptFormat:
         """Plain text in front of a prompt. Only for the learner."""
         ids = np.concatenate([np.array(self.tokenize(text), np.int64), prompt.ids])
         return Prompt(text + prompt.text, ids, self.positions(ids, [each.shape for each in prompt.media]), prompt.media)
+
+    @property
+    def most_positions(self) -> int:
+        """The longest sequence that the model was made for, stretched by any YaRN scaling."""
+        text = self.model_config.get_text_config()
+        rope, stated = getattr(text, "rope_parameters", None) or {}, getattr(text, "max_position_embeddings", None)
+        stretched = (rope.get("original_max_position_embeddings") or stated or 0) * (rope.get("factor") or 0)
+        return max(stated, int(stretched)) if stated else sys.maxsize
 
     @cached_property
     def feature_ids(self) -> list[int]:

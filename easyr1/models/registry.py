@@ -43,7 +43,10 @@ def load_format(config: Config, chat_template: str | None = None) -> PromptForma
         format_class = adapter.format_class
     else:
         format_class = ProcessorFormat if hasattr(processor, "image_processor") else PromptFormat
-    return format_class(processor, model_config, config.data.max_pixels, config.worker.rollout.name)
+    prompt_format = format_class(processor, model_config, config.data.max_pixels, config.worker.rollout.name)
+    if config.data.control_tokens_as_text is not False:
+        prompt_format.keep_control_tokens_as_text()
+    return prompt_format
 
 
 def read_chat_template(config: Config) -> str | None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from easyr1.checkpoint.run_folder import RunFolder
 from easyr1.config.schema import LOSSES, Config
-from easyr1.data.dataset import load_datasets
+from easyr1.data.dataset import Datasets, TaskSet, load_datasets
 from easyr1.memory.activations import Longest
 from easyr1.memory.cards import Card
 from easyr1.memory.model_size import size_up
-from easyr1.memory.survey import Survey, longest_possible, spread_over
+from easyr1.memory.survey import Survey, longest_possible
 from easyr1.messages import UserError
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import load_format
@@ -15,16 +16,18 @@ from easyr1.plugins import Plugin
 from easyr1.preflight import reward_trial, rows, settings
 from easyr1.preflight.fit import describe_fit
 from easyr1.preflight.split import describe_split
+from easyr1.records import Task
 from easyr1.rewards.pool import RewardPool
 from easyr1.training.assembly import Assembly
 from easyr1.training.interrupts import Interrupts
+from easyr1.training.resuming import adopt_recorded_defaults, choose_start
 from easyr1.training.run import note_plain_path
+from easyr1.training.run_record import RunRecord
 
 # It yields its lines, and raises a `UserError` for what would stop the run.
 Section = Callable[[], Iterator[str]]
 
 _NO_ROWS = "Left out, since the data have a problem."
-_ANSWERS_DRAWN = 30
 
 
 class Check:
@@ -33,6 +36,13 @@ class Check:
     ) -> None:
         self.config, self.rewards, self.card = config, rewards, card
         self.every_key, self.responses = every_key, responses
+        self.folder, self.start, self.refusal = RunFolder(config.run_folder), None, None
+        try:
+            self.start = choose_start(config, self.folder)
+        except UserError as error:
+            self.refusal = error
+        adopt_recorded_defaults(config, self.start)
+        self.datasets: Datasets | None = None
         self.format: PromptFormat = load_format(config)
         note_plain_path(config, self.format.model_config)
         self.survey: Survey | None = None  # of the training set, or with `val_only` the first validation set
@@ -41,6 +51,7 @@ class Check:
         return {
             "Config": self.resolved_config,
             "Data": self.data,
+            "Run folder": self.run_folder,
             "Batches": self.batches,
             "Prompt": self.prompt,
             "Reward": self.reward,
@@ -52,13 +63,30 @@ class Check:
         return settings.describe_config(self.config, self.every_key)
 
     def data(self) -> Iterator[str]:
-        datasets = load_datasets(self.config, self.format)
-        sets = {} if self.config.trainer.val_only else {"Training set": datasets.train}
-        sets |= {f"Validation set {name}": tasks for name, tasks in datasets.validation.items()}
-        for name, tasks in sets.items():
+        self.datasets = load_datasets(self.config, self.format)
+        for name, tasks in self._sets().items():
             survey = Survey.of(tasks, self.format)
             self.survey = self.survey or survey
             yield from rows.describe_set(name, survey, self.config.data)
+
+    def _sets(self) -> dict[str, TaskSet]:
+        assert self.datasets is not None
+        sets = {} if self.config.trainer.val_only else {"Training set": self.datasets.train}
+        return sets | {f"Validation set {name}": tasks for name, tasks in self.datasets.validation.items()}
+
+    def run_folder(self) -> Iterator[str]:
+        if self.refusal:
+            raise self.refusal
+        self.folder.require_writable()
+        if self.start is None:
+            yield f"A new run starts in {self.folder.path}."
+            return
+        if self.datasets:
+            total_steps = RunRecord(self.config, self.format, self.datasets, self.start).total_steps
+            if 0 < total_steps <= self.start.checkpoint.step:
+                yield f"All {total_steps} steps are done."
+        yield f"It goes on from {self.start.checkpoint.path}."
+        yield from (f"Changed: {each}" for each in self.start.changes)
 
     def batches(self) -> Iterator[str]:
         if self.config.trainer.val_only:
@@ -72,7 +100,7 @@ class Check:
             yield from describe_split(self.config, self._longest().prompt)
 
     def prompt(self) -> Iterator[str]:
-        yield from rows.describe_prompt(self.survey.tasks[0], self.format) if self.survey else [_NO_ROWS]
+        yield from rows.describe_prompt(self._first_task(), self.format) if self.survey else [_NO_ROWS]
 
     def reward(self) -> Iterator[str]:
         if self.rewards is None or self.config.worker.agent.enabled:
@@ -82,11 +110,12 @@ class Check:
         if not self.survey:
             yield _NO_ROWS
             return
-        tasks = spread_over(self.survey.tasks, _ANSWERS_DRAWN)
         score = reward_trial.scorer(self.rewards, self.format.tokenize)
-        yield from reward_trial.describe_reward(tasks, score, self.config.algorithm)
+        if self.rewards.convention != "easyr1":
+            yield f"It is called by the convention {self.rewards.convention}."
+        yield from reward_trial.describe_reward(self._sets().values(), score, self.config.algorithm)
         if self.responses:
-            yield from reward_trial.describe_responses(tasks[0], self.responses, score)
+            yield from reward_trial.describe_responses(self._first_task(), self.responses, score)
 
     def algorithm(self) -> Iterator[str]:
         """A user's scripts are imported, but not called."""
@@ -102,6 +131,10 @@ class Check:
 
     def memory(self) -> Iterator[str]:
         return describe_fit(self.config, size_up(self.config, self.format), self._longest(), self.card)
+
+    def _first_task(self) -> Task:
+        assert self.survey is not None
+        return next(task for task in self.survey.tasks if not task.fault)
 
     def _longest(self) -> Longest:
         data = self.config.data

@@ -16,7 +16,7 @@ class Comparison:
     """Takes groups one at a time, and keeps sums and the largest changes."""
 
     def __init__(self, examples: int) -> None:
-        self.responses = self.groups = self.failed = self.changed = 0
+        self.responses = self.groups = self.failed = self.failed_before = self.changed = 0
         self._most_examples = examples
         self._examples: list[tuple[float, int, list[str]]] = []
         self._sums: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]  # before, and after
@@ -25,10 +25,12 @@ class Comparison:
         self._flat_groups = [0, 0]
 
     def add(self, group: DumpedGroup, scores: list[RewardScore | None]) -> None:
-        """A response that fails now counts on neither side, so that the means compare."""
-        rows = [(given, old, new) for given, old, new in zip(group.inputs, group.scores, scores, strict=True) if new]
+        """A response that failed then, or fails now, counts on neither side, so that the means compare."""
+        both = zip(group.inputs, group.scores, scores, strict=False)  # `scores` goes on with the failed ones
+        rows = [(given, old, new) for given, old, new in both if new]
         self.responses, self.groups = self.responses + len(scores), self.groups + 1
-        self.failed += len(scores) - len(rows)
+        self.failed += scores.count(None)
+        self.failed_before += len(group.failed)
         for side, all_scores in enumerate(([old for _, old, _ in rows], [new for _, _, new in rows])):
             self._flat_groups[side] += len({each["overall"] for each in all_scores}) < 2
             for name, value in (item for each in all_scores for item in each.items()):
@@ -57,6 +59,8 @@ class Comparison:
         yield "Groups whose responses all score alike: {:,} before, {:,} after.".format(*self._flat_groups)
         if self.failed:
             yield f"{self.failed:,} could not be scored now, and are left out of both means."
+        if self.failed_before:
+            yield f"{self.failed_before:,} could not be scored in the run, and are left out of both means."
         if self._examples:
             yield "\nThe largest changes:"
         for *_, lines in sorted(self._examples, reverse=True):

@@ -1,13 +1,14 @@
 """The reward on a few rows' true answers, and on wrong ones."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from easyr1.config.schema import AlgorithmConfig
-from easyr1.messages import UserError, log
+from easyr1.data.dataset import TaskSet
+from easyr1.messages import UserError, listing, log
 from easyr1.preflight.text import printable, scores_in_words
 from easyr1.records import Prompt, Task, Turn
 from easyr1.rewards.inputs import RewardScore, reward_input
@@ -20,7 +21,8 @@ FORMS = (
     "<think>I look closely.</think> \\boxed{{{}}}",
     "Answer: {}",
 )
-ROWS_TRIED = 3
+ROWS_TRIED = 3  # of each dataset, or one if there are many
+_FEW_SOURCES, _ANSWERS_DRAWN = 4, 30
 _MOST_CHARACTERS = 200
 
 Score = Callable[[Task, Sequence[str]], list[RewardScore | None]]
@@ -34,26 +36,38 @@ def scorer(pool: RewardPool, tokenize: Callable[[str], list[int]]) -> Score:
         return Turn(Prompt("", nothing, nothing[None]), ids, np.zeros(len(ids), np.float32), "stop", 0, text)
 
     def score(task: Task, texts: Sequence[str]) -> list[RewardScore | None]:
-        return pool.submit([[reward_input(task, turn(text), 1) for text in texts]], [task.location]).result()[0]
+        inputs = [reward_input(task, turn(text), 1, pool.needs_ids) for text in texts]
+        return pool.submit([inputs], [task.location]).result()[0]
 
     return score
 
 
-def describe_reward(tasks: list[Task], score: Score, algorithm: AlgorithmConfig) -> Iterator[str]:
-    """Wrong answers come from the other `tasks`."""
+def describe_reward(sets: Iterable[TaskSet], score: Score, algorithm: AlgorithmConfig) -> Iterator[str]:
+    """On each file and each named dataset of every set."""
+    sources = [(name, tasks, rows) for tasks in sets for name, rows in tasks.sources.items()]
+    rows_each = ROWS_TRIED if len(sources) <= _FEW_SOURCES else 1
     names: set[str] = set()
-    tells_apart = False
-    for task in tasks[:: max(1, len(tasks) // ROWS_TRIED)][:ROWS_TRIED]:
-        truths, wrong = _spellings(task.answer), _wrong_answer(task, tasks)
-        pairs = [(form.format(truth), form.format(wrong)) for truth in truths for form in FORMS]
-        texts = [text for pair in pairs for text in pair]
-        scores = dict(zip(texts, score(task, texts), strict=True))
-        overall = {text: each["overall"] if each else -np.inf for text, each in scores.items()}
-        best = pairs[int(np.argmax([overall[true] for true, _ in pairs]))]
-        yield f"{printable(task.location)}:"
-        yield from (_line(label, text, scores[text]) for label, text in zip(("true ", "wrong"), best, strict=True))
-        names.update(*(each for each in scores.values() if each))
-        tells_apart |= overall[best[0]] > overall[best[1]]
+    tells_apart, problems, tried = False, [], set[str]()
+    for source, tasks, rows in sources:
+        drawn = [tasks[rows[index * len(rows) // _ANSWERS_DRAWN]] for index in range(_ANSWERS_DRAWN)]
+        for task in drawn[:: _ANSWERS_DRAWN // rows_each]:
+            if task.id in tried or task.fault:
+                continue
+            tried.add(task.id)
+            try:
+                (true, of_true), (wrong, of_wrong) = _best_form(task, _wrong_answer(task, drawn), score)
+            except UserError as error:
+                raise UserError(f"In {printable(source)}: {error}") from None
+            yield f"{printable(task.location)}:"
+            yield from (_line("true ", true, of_true), _line("wrong", wrong, of_wrong))
+            names.update(of_true or {}, of_wrong or {})
+            if of_true is None:
+                problems.append(f"{task.location}: the true answer could not be scored in any form")
+            elif of_wrong and of_wrong["overall"] > of_true["overall"]:
+                problems.append(f"{task.location}: a wrong answer scores higher than the true one")
+            tells_apart |= bool(of_true and (of_wrong is None or of_true["overall"] > of_wrong["overall"]))
+    if problems:
+        raise UserError(listing("Check the reward, and data.answer_key:", [printable(each) for each in problems]))
     if not tells_apart:
         log.warning(
             "The reward never scored the true answer above the wrong one, whether bare, in <answer>, in \\boxed or "
@@ -64,6 +78,15 @@ def describe_reward(tasks: list[Task], score: Score, algorithm: AlgorithmConfig)
             f"algorithm.filter_key: the reward gave no {algorithm.filter_key!r}. "
             f"Choose one of its scores: {', '.join(sorted(names))}."
         )
+
+
+def _best_form(task: Task, wrong: str, score: Score) -> list[tuple[str, RewardScore | None]]:
+    """The true answer in the form that scores best, and the wrong one in the same form, each with its scores."""
+    pairs = [(form.format(truth), form.format(wrong)) for truth in _spellings(task.answer) for form in FORMS]
+    texts = [text for pair in pairs for text in pair]
+    scores = dict(zip(texts, score(task, texts), strict=True))
+    overall = {text: each["overall"] if each else -np.inf for text, each in scores.items()}
+    return [(text, scores[text]) for text in max(pairs, key=lambda pair: overall[pair[0]])]
 
 
 def describe_responses(task: Task, responses: Sequence[str], score: Score) -> Iterator[str]:

@@ -19,6 +19,7 @@ _DROPS_SHOWN, _MOST_CHARACTERS = 3, 4000
 def describe_set(name: str, survey: Survey, data: DataConfig) -> Iterator[str]:
     tasks, lengths = survey.tasks, survey.lengths
     yield f"{printable(name)}: {counted(len(tasks), 'usable row')}, and {len(tasks.dropped):,} dropped."
+    yield from (printable(line) for line in tasks.describe().splitlines()[1:])
     yield from (printable(f"  Dropped {location}: {reason}.") for location, reason in tasks.dropped[:_DROPS_SHOWN])
     measured = "They" if len(lengths) == len(tasks) else f"{len(lengths):,} of them, evenly spread,"
     media = " and ".join(counted(count, kind) for kind, count in survey.kinds.items())

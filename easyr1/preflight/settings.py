@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import yaml
 
+from easyr1.config.credentials import without_secrets
 from easyr1.config.fields import changed_keys, leaves
 from easyr1.config.schema import Config
 from easyr1.learner.packing import Budget
 from easyr1.preflight.text import counted
 from easyr1.tracking.history import nest
-from easyr1.tracking.tracker import without_secrets
-from easyr1.training.run import count_steps
+from easyr1.training.run_record import count_steps
 
 
 def describe_config(config: Config, every_key: bool) -> Iterator[str]:

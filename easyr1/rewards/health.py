@@ -6,7 +6,7 @@ import threading
 from collections import deque
 
 from easyr1.messages import UserError, warn_once
-from easyr1.rewards.process import Request
+from easyr1.rewards.process import Request, ScoringProcess
 
 RECENT_RESPONSES = 512
 FEWEST_RESPONSES = 16  # a share of fewer would stop a run on its first mishap
@@ -31,7 +31,7 @@ class Health:
             self._seen += responses
             self._window = max(self._window, responses)
 
-    def failed(self, request: Request, reason: str, reward_type: str) -> None:
+    def failed(self, request: Request, reason: str, process: ScoringProcess) -> None:
         with self._lock:
             self._failures.append(self._seen)
             while self._failures[0] <= self._seen - self._window:
@@ -40,11 +40,12 @@ class Health:
             failures = min(len(self._failures), recent)
         case = f"{request.location}, response {_excerpt.repr(request.response)}:\n{reason}"
         if failures > self._max_share * max(recent, FEWEST_RESPONSES):
-            given = "a list of dicts" if reward_type == "batch" else "one dict"
+            given = "a list of dicts" if process.reward_type == "batch" else "one dict"
+            given = given if process.convention == "easyr1" else f"{process.convention}'s (worker.reward.convention)"
             raise UserError(
                 f"{self._name} failed on at least {failures} of the last {recent} responses, more than "
                 f"worker.reward.max_failure_share ({self._max_share:g}) allows. Mend it, or raise that share. "
-                f"Its reward type is {reward_type}, so it is given {given}. The latest failure was on {case}"
+                f"Its reward type is {process.reward_type}, so it is given {given}. The latest failure was on {case}"
             )
         warn_once(
             f"A response could not be scored and is left out of its group. More like it are only counted. {case}",

@@ -9,13 +9,14 @@ RewardInput = dict[str, Any]
 RewardScore = dict[str, float]
 
 
-def reward_input(task: Task, turn: Turn, step: int) -> RewardInput:
+def reward_input(task: Task, turn: Turn, step: int, with_ids: bool = False) -> RewardInput:
     """Plain data, so that it can be dumped as JSON and scored again."""
     row = task.columns
     prompt = _last_user_text(task.messages)
     return {
         "response": turn.text,
         "response_length": len(turn.ids),
+        **({"response_ids": turn.ids.tolist()} if with_ids else {}),
         "ground_truth": task.answer,
         "prompt": prompt,
         "messages": task.messages,

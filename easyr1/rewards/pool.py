@@ -54,6 +54,15 @@ class RewardPool:
         for ready in self._ready:
             ready.result()
 
+    @property
+    def convention(self) -> str:
+        """Whose signature the function has. Known once it is ready, as is `needs_ids`."""
+        return self._processes[0].convention
+
+    @property
+    def needs_ids(self) -> bool:
+        return self._processes[0].needs_ids
+
     def submit(self, groups: list[list[RewardInput]], locations: list[str]) -> Future[GroupScores]:
         """Score whole groups in one call. A response that hangs, crashes or is not finite gets None.
 
@@ -91,17 +100,17 @@ class RewardPool:
             if job.future.set_running_or_notify_cancel():
                 try:
                     ready.result()
-                    job.future.set_result(self._score(job.groups, scorer, process.reward_type))
+                    job.future.set_result(self._score(job.groups, scorer, process))
                 except Exception as error:
                     job.future.set_exception(error)
         process.stop(grace=EXIT_SECONDS)
 
-    def _score(self, groups: list[list[Request]], scorer: Scorer, reward_type: str) -> GroupScores:
+    def _score(self, groups: list[list[Request]], scorer: Scorer, process: ScoringProcess) -> GroupScores:
         scores: dict[Request, RewardScore | None] = {}
 
         def report(request: Request, outcome: Outcome) -> None:
             if isinstance(outcome, str):
-                self._health.failed(request, outcome, reward_type)
+                self._health.failed(request, outcome, process)
             scores[request] = None if isinstance(outcome, str) else self._health.scored(outcome)
 
         self._health.expect(sum(map(len, groups)))

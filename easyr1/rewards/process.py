@@ -13,7 +13,7 @@ from typing import Any
 
 from easyr1.config.schema import RewardConfig
 from easyr1.keeper import OUTSIDE_SIGNALS, start_kept
-from easyr1.messages import UserError
+from easyr1.messages import UserError, warn_once
 from easyr1.plugins import Plugin
 from easyr1.rewards.scores import ContractError, Outcome
 
@@ -31,19 +31,23 @@ class Request:
     response: str
 
 
+class TimedOut(str):
+    """The reason for a failure, where that is a timeout."""
+
+
 class _Lost(Exception):
     """The process hung or died, and is gone."""
 
     def __init__(self, reason: str, from_outside: bool = False) -> None:
         super().__init__(reason)
-        self.from_outside = from_outside
+        self.reason, self.from_outside = reason, from_outside
 
 
 class ScoringProcess:
     """Started on demand, and again after a hang or a crash. One thread uses it; any may `cancel` it."""
 
     def __init__(self, plugin: Plugin, config: RewardConfig) -> None:
-        self.reward_type = ""  # known once started
+        self.reward_type, self.convention, self.needs_ids = "", "", False  # known once started
         self._plugin, self._config = plugin, config
         self._keeper: subprocess.Popen[bytes] | None = None
         self._cancelled = False
@@ -55,7 +59,7 @@ class ScoringProcess:
             return
         self.stop()
         self._spawn()
-        setup = (self._plugin, self._config.reward_function_kwargs, self._config.reward_type)
+        setup = (self._plugin, self._config.reward_function_kwargs, self._config.reward_type, self._config.convention)
         try:
             reply = self._exchange(setup, max(IMPORT_SECONDS, self._config.timeout))
         except _Lost as lost:
@@ -65,7 +69,13 @@ class ScoringProcess:
         if "refused" in reply:
             self.stop()
             raise UserError(reply["refused"])
-        self.reward_type = reply["reward_type"]
+        self.reward_type, self.convention, self.needs_ids = (
+            reply["reward_type"],
+            reply["convention"],
+            reply["needs_ids"],
+        )
+        if reply["doubt"]:
+            warn_once(reply["doubt"])
 
     def call(self, requests: list[Request], seconds: float, retry: bool = True) -> tuple[dict[Request, Outcome], str]:
         """The outcomes that arrived, each within `seconds` of the last, and why the others did not."""
@@ -84,7 +94,7 @@ class ScoringProcess:
         except _Lost as lost:
             if lost.from_outside and retry:
                 return self.call(requests, seconds, retry=False)
-            return outcomes, str(lost)
+            return outcomes, lost.reason
         return outcomes, ""
 
     def cancel(self) -> None:
@@ -126,7 +136,7 @@ class ScoringProcess:
             line = self._replies.readline()
         except TimeoutError:
             self.stop()
-            raise _Lost(f"It gave no result in {seconds:g} s (see worker.reward.timeout).") from None
+            raise _Lost(TimedOut(f"It gave no result in {seconds:g} s (see worker.reward.timeout).")) from None
         except ConnectionError:
             pass
         if line.endswith(b"\n"):

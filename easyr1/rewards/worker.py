@@ -4,7 +4,6 @@ Requests arrive pickled, and replies leave as lines of JSON, on a socket that th
 """
 
 import asyncio
-import functools
 import inspect
 import json
 import os
@@ -18,6 +17,7 @@ import numpy as np
 
 from easyr1.messages import UserError
 from easyr1.plugins import Plugin, explain
+from easyr1.rewards.conventions import Adapted, adapt
 from easyr1.rewards.scores import ContractError, read_batch, read_score
 
 Reply = dict[str, Any]
@@ -38,10 +38,11 @@ def serve(descriptor: int) -> None:
     _seed(0)
     try:
         try:
-            function, reward_type = _load(*pickle.load(requests))
+            adapted = _load(*pickle.load(requests))
         except UserError as error:
             return send({"refused": str(error)})
-        send({"reward_type": reward_type})
+        function, reward_type = adapted.function, adapted.reward_type
+        send({name: value for name, value in vars(adapted).items() if name != "function"})
         while True:
             seeds, pickles = pickle.load(requests)
             inputs = [pickle.loads(data) for data in pickles]
@@ -55,23 +56,12 @@ def serve(descriptor: int) -> None:
         return None  # the trainer is done; a normal exit flushes the script's files
 
 
-def _load(plugin: Plugin, kwargs: dict[str, Any], reward_type: str | None) -> tuple[Callable[[Any], Any], str]:
+def _load(plugin: Plugin, kwargs: dict[str, Any], reward_type: str | None, convention: str) -> Adapted:
     module = plugin.module(own_process=True)
-    function = plugin.load()
-    reward_type = reward_type or getattr(module, "REWARD_TYPE", "batch")
-    if reward_type not in ("batch", "sequential"):
+    reward_type = reward_type or getattr(module, "REWARD_TYPE", None)
+    if reward_type not in (None, "batch", "sequential"):
         raise UserError(f"{plugin.key}: {plugin.path} sets REWARD_TYPE to {reward_type!r}. Use batch or sequential.")
-    try:
-        signature = inspect.signature(function, follow_wrapped=False)
-        signature.bind(None, **kwargs)
-    except ValueError:
-        pass  # a compiled function may not tell its signature
-    except TypeError as error:
-        raise UserError(
-            f"{plugin.key}_kwargs: {plugin.name}({', '.join(signature.parameters)}) in {plugin.path} is given the "
-            f"inputs as its first argument and the keywords {list(kwargs)}: {error}."
-        ) from None
-    return functools.partial(function, **kwargs), reward_type
+    return adapt(plugin, kwargs, reward_type, convention)
 
 
 def _seed(seed: int) -> None:

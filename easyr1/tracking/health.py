@@ -61,8 +61,8 @@ class Health:
     def _check_advantages(self, share: float) -> None:
         if self._lasting("advantage", share > MOST_GROUPS):
             log.warning(
-                f"{share:.0%} of the groups have no advantage: their responses all score the same, so they give no "
-                "gradient. If they are all wrong, use easier rows or partial credit; if all right, harder rows. A "
+                f"{share:.0%} of the groups have no advantage: their responses all score the same, so they teach "
+                "nothing. If they are all wrong, use easier rows or partial credit; if all right, harder rows. A "
                 "higher worker.rollout.n or worker.rollout.temperature, or algorithm.online_filtering, also helps."
             )
 

@@ -8,6 +8,7 @@ from easyr1.tracking.files import Attic, append, json_lines, parse_line, replace
 
 LOG_FILE = "experiment_log.jsonl"
 CONFIG_FILE = "experiment_config.json"
+INPUTS_FILE = "experiment_inputs.json"  # the tables that were read, and the settings that changed on the way
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,15 @@
 """Metrics of groups, under EasyR1's names."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from easyr1.config.schema import DataConfig
 from easyr1.records import Group
-
-Scores = dict[str, float]
+from easyr1.tracking.score_means import LowestScores, Scores
 
 
 def spread(name: str, values: Sequence[float] | np.ndarray) -> dict[str, float]:
@@ -20,10 +19,13 @@ def spread(name: str, values: Sequence[float] | np.ndarray) -> dict[str, float]:
     return {f"{name}/mean": float(array.mean()), f"{name}/max": float(array.max()), f"{name}/min": float(array.min())}
 
 
-def reward_metrics(groups: Iterable[Group]) -> dict[str, float]:
-    """Each score's mean over the responses that have it."""
-    means = _means(episode.scores for group in groups for episode in group.episodes)
-    return {f"reward/{key}": mean for key, mean in means.items()}
+def reward_metrics(groups: Sequence[Group], n: int, lowest: LowestScores) -> dict[str, float]:
+    """Each score's mean, and how many of the groups' `n` responses each were scored."""
+    scored = [episode.scores for group in groups for episode in group.episodes]
+    means = _means([*scored, *[lowest.of_a_failure(scored)] * (n * len(groups) - len(scored))])
+    counts = {"rollout/responses": n * len(groups), "rollout/scored_responses": len(scored)}
+    counts |= {f"reward_count/{key}": count for key, count in _partial_counts(scored).items()}
+    return {f"reward/{key}": mean for key, mean in means.items()} | counts
 
 
 def length_metrics(groups: Iterable[Group], data_config: DataConfig, prefix: str = "") -> dict[str, float]:
@@ -40,21 +42,38 @@ def pass_at(k: int, scores: Sequence[float]) -> float:
 class ValidationTally:
     """Takes groups batch by batch, and keeps only their numbers."""
 
-    def __init__(self, data_config: DataConfig) -> None:
-        self.data_config = data_config
+    def __init__(self, data_config: DataConfig, n: int, lowest: LowestScores) -> None:
+        self.data_config, self.n, self.lowest = data_config, n, lowest
         self.sets: dict[str, list[_Outcome]] = defaultdict(list)
 
-    def add(self, name: str, groups: Iterable[Group]) -> None:
-        self.sets[name] += [_Outcome.of(group) for group in groups if group.episodes]
+    def add(self, name: str, groups: Iterable[Group | None]) -> None:
+        """None stands for a row that could not be loaded."""
+        self.sets[name] += [_Outcome.of(group) if group and group.episodes else _UNSCORED for group in groups]
+
+    def scored(self, name: str) -> int:
+        return sum(len(outcome.scores) for outcome in self.sets[name])
 
     def metrics(self) -> dict[str, float]:
         """Over all sets together and, if there are several, for each under `val/<set>/`."""
         pooled = [outcome for outcomes in self.sets.values() for outcome in outcomes]
-        metrics = _quality(pooled, "val/") | _lengths(pooled, self.data_config, "val_")
+        metrics = self._quality(pooled, "val/") | _lengths(pooled, self.data_config, "val_")
         if len(self.sets) > 1:
             for name, outcomes in self.sets.items():
-                metrics |= _quality(outcomes, f"val/{name}/") | _lengths(outcomes, self.data_config, f"val/{name}/")
+                prefix = f"val/{name}/"
+                metrics |= self._quality(outcomes, prefix) | _lengths(outcomes, self.data_config, prefix)
         return metrics
+
+    def _quality(self, outcomes: list["_Outcome"], prefix: str) -> dict[str, float]:
+        if not outcomes:
+            return {}
+        scored = [scores for outcome in outcomes for scores in outcome.scores]
+        failure, responses = self.lowest.of_a_failure(scored), self.n * len(outcomes)
+        whole = [replace(each, scores=each.scores + [failure] * (self.n - len(each.scores))) for each in outcomes]
+        metrics = _quality(whole) | {"responses": responses, "scored_responses": len(scored)}
+        metrics |= {f"{key}_count": count for key, count in _partial_counts(scored).items()}
+        if failed := responses - len(scored):
+            metrics["failed_responses"] = failed
+        return {prefix + name: value for name, value in metrics.items()}
 
 
 @dataclass(frozen=True)
@@ -79,6 +98,15 @@ class _Outcome:
         return [scores[key] for scores in self.scores if key in scores]
 
 
+_UNSCORED = _Outcome([], [], [], 0)
+
+
+def _partial_counts(scored: Sequence[Scores]) -> dict[str, int]:
+    """For each score that only some of the scored responses have, how many do."""
+    counts = Counter(key for scores in scored for key in scores)
+    return {key: count for key, count in counts.items() if count < len(scored)}
+
+
 def _means(responses: Iterable[Scores]) -> Scores:
     values = defaultdict(list)
     for scores in responses:
@@ -88,7 +116,7 @@ def _means(responses: Iterable[Scores]) -> Scores:
 
 
 def _lengths(outcomes: list[_Outcome], data_config: DataConfig, prefix: str) -> dict[str, float]:
-    if not outcomes:
+    if not any(outcome.lengths for outcome in outcomes):
         return {}
     prompts = np.array([outcome.prompt_length for outcome in outcomes for _ in outcome.lengths])
     return {
@@ -99,9 +127,7 @@ def _lengths(outcomes: list[_Outcome], data_config: DataConfig, prefix: str) -> 
     }
 
 
-def _quality(outcomes: list[_Outcome], prefix: str) -> dict[str, float]:
-    if not outcomes:
-        return {}
+def _quality(outcomes: list[_Outcome]) -> dict[str, float]:
     means = _means(scores for outcome in outcomes for scores in outcome.scores)
     metrics = {"reward_score": means["overall"]} | {f"{key}_reward": mean for key, mean in means.items()}
     # Responses to one prompt are alike, so the prompt is the unit of the standard error.
@@ -113,4 +139,4 @@ def _quality(outcomes: list[_Outcome], prefix: str) -> dict[str, float]:
     n = max(map(len, graded))
     for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
         metrics[f"pass@{k}"] = float(np.mean([pass_at(k, scores) for scores in graded if len(scores) >= k]))
-    return {prefix + name: value for name, value in metrics.items()}
+    return metrics

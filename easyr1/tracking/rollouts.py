@@ -1,7 +1,7 @@
-"""`rollouts/`: every scored response, with all that the reward function was given."""
+"""`rollouts/`: every response, with all that the reward function was given."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from easyr1.tracking.files import Attic, append, json_lines, parse_line, step_fi
 
 ROLLOUTS_FOLDER = "rollouts"
 VERSION = 1
+FAILED_VERSION = 2  # of a line with `scores: null`, which a reader of version 1 would trip over
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,9 @@ class DumpedGroup:
     step: int
     split: str
     task_id: str
-    inputs: list[dict[str, Any]]  # per response, what the reward function got
+    inputs: list[dict[str, Any]]  # per scored response, what the reward function got
     scores: list[dict[str, float]]  # and what it gave
+    failed: list[dict[str, Any]] = field(default_factory=list)  # the inputs of those that it could not score
 
 
 class RolloutWriter:
@@ -36,10 +38,12 @@ class RolloutWriter:
         first = self.groups_in.get(path, 0)
         self.groups_in[path] = first + len(groups)
         records = (
-            {"version": VERSION, "step": step, "split": split, "group": number, "task_id": group.task.id}
-            | {"scores": episode.scores, "advantage": episode.advantage, "input": given}
+            {"version": FAILED_VERSION if episode in group.failed else VERSION}
+            | {"step": step, "split": split, "group": number, "task_id": group.task.id}
+            | {"scores": None if episode in group.failed else episode.scores}
+            | {"advantage": episode.advantage, "input": given}
             for number, (group, group_inputs) in enumerate(zip(groups, inputs, strict=True), first)
-            for episode, given in zip(group.episodes, group_inputs, strict=True)
+            for episode, given in zip([*group.episodes, *group.failed], group_inputs, strict=True)
         )
         append(path, json_lines(records))
 
@@ -53,7 +57,9 @@ def read_rollouts(path: Path) -> Iterator[DumpedGroup]:
     for file in files:
         for (step, split, _, task_id), members in groupby(_records(file), key=_group_key):
             records = list(members)
-            yield DumpedGroup(step, split, task_id, [r["input"] for r in records], [r["scores"] for r in records])
+            scored = [record for record in records if record["scores"] is not None]
+            failed = [record["input"] for record in records if record["scores"] is None]
+            yield DumpedGroup(step, split, task_id, [r["input"] for r in scored], [r["scores"] for r in scored], failed)
 
 
 def _group_key(record: dict[str, Any]) -> tuple[int, str, int, str]:
@@ -64,7 +70,7 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             record = parse_line(line) or {}
-            if record.get("version", VERSION) != VERSION:
+            if record.get("version", VERSION) not in (VERSION, FAILED_VERSION):
                 raise UserError(f"{path} has format version {record['version']}. Upgrade easyr1 to read it.")
             if record.keys() >= {"split", "group", "task_id", "scores", "input"}:
                 yield record

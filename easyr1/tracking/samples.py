@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from easyr1.messages import UserError, warn_once
+from easyr1.models.control_tokens import unmarked
 from easyr1.records import Episode, Group, Medium, Turn
 from easyr1.tracking.files import json_lines, parse_line, plain, replace, step_file, step_files
 
@@ -40,7 +41,7 @@ def describe(step: int, split: str, group: Group) -> Sample:
         "step": step,
         "split": split,
         "location": group.task.location,
-        "prompt": _shortened(group.prompt.text),
+        "prompt": _shortened(unmarked(group.prompt.text)),
         "answer": _shortened(answer if isinstance(answer, str) else json.dumps(plain(answer), ensure_ascii=False)),
         "media": [_describe_medium(medium) for medium in group.prompt.media[:MEDIA_KEPT]],
         "media_count": len(group.prompt.media),

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -10,13 +9,14 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from easyr1.config.credentials import without_secrets
 from easyr1.config.schema import Config
 from easyr1.messages import UserError, log, warn_once
 from easyr1.records import Group
 from easyr1.tracking import samples
 from easyr1.tracking.files import Attic, encode, plain, replace, unused
 from easyr1.tracking.health import Health
-from easyr1.tracking.history import CONFIG_FILE, LOG_FILE, History
+from easyr1.tracking.history import CONFIG_FILE, INPUTS_FILE, LOG_FILE, History
 from easyr1.tracking.loggers.base import Run
 from easyr1.tracking.loggers.file import GENERATIONS_FILE
 from easyr1.tracking.loggers.guarded import Loggers
@@ -25,7 +25,6 @@ from easyr1.tracking.rollouts import ROLLOUTS_FOLDER, RolloutWriter
 
 STATE_VERSION = 1
 LOGS = (LOG_FILE, GENERATIONS_FILE, samples.SAMPLES_FOLDER, ROLLOUTS_FOLDER)
-SECRET = re.compile(r"(api_?key|(^|[_-])key|token|secret|password|authorization)$", re.IGNORECASE)
 
 
 class Tracker:
@@ -53,8 +52,8 @@ class Tracker:
         folder.mkdir(parents=True, exist_ok=True)
         self._make_room(resumed_step)
         settings = without_secrets(plain(asdict(config)))
-        with _surviving(CONFIG_FILE):
-            replace(folder / CONFIG_FILE, encode(json.dumps(settings, indent=2, ensure_ascii=False) + "\n"))
+        self._is_finished = resumed_step is not None and resumed_step >= total_steps
+        self._record(CONFIG_FILE, settings)
         trainer = config.trainer
         run = Run(
             trainer.project_name, trainer.experiment_name, settings, folder, self.attic, total_steps, resumed_step
@@ -75,6 +74,15 @@ class Tracker:
                     log.info(f"Report: {self.folder / REPORT_FILE}")
         finally:
             self.loggers.close(failed=error is not None)
+
+    def record_inputs(self, files: dict[str, list[str]], settings_history: list[dict[str, Any]]) -> None:
+        self._record(INPUTS_FILE, {"version": 1, "files": files, "settings_history": settings_history})
+
+    def _record(self, name: str, content: dict[str, Any]) -> None:
+        """A finished run's record stays that of the run that made its steps."""
+        if not (self._is_finished and (self.folder / name).exists()):
+            with _surviving(name):
+                replace(self.folder / name, encode(json.dumps(content, indent=2, ensure_ascii=False) + "\n"))
 
     def log(self, step: int, metrics: Mapping[str, float], groups: Sequence[Group] = ()) -> None:
         """The step's line is on the disk when this returns. A second call for a step adds to its line."""
@@ -99,7 +107,7 @@ class Tracker:
                 samples.store(self.folder, described)
 
     def dump(self, step: int, split: str, groups: Sequence[Group], inputs: Sequence[Sequence[dict[str, Any]]]) -> None:
-        """`inputs` is [group][episode]: what the reward function got."""
+        """`inputs` is [group][episode]: what the reward function got, for the scored ones and then the failed."""
         if self.config.trainer.dump_rollouts and groups:
             with _surviving(ROLLOUTS_FOLDER):
                 self.rollouts.write(step, split, groups, inputs)
@@ -117,23 +125,12 @@ class Tracker:
             for name in (samples.SAMPLES_FOLDER, ROLLOUTS_FOLDER):
                 self.attic.take_steps_after(self.folder / name, resumed_step)
         elif _has_logs(self.folder):
-            for name in (CONFIG_FILE, REPORT_FILE, "tensorboard", *LOGS):
+            for name in (CONFIG_FILE, INPUTS_FILE, REPORT_FILE, "tensorboard", *LOGS):
                 self.attic.take(self.folder / name)
 
 
 def _has_logs(folder: Path) -> bool:
     return any((folder / name).exists() for name in LOGS)
-
-
-def without_secrets(value: Any, in_kwargs: bool = False) -> Any:
-    """An API key among a script's kwargs must reach neither a logging service nor a report that is passed around."""
-    if not isinstance(value, dict):
-        return value
-    hidden = {key for key, item in value.items() if in_kwargs and isinstance(item, str) and SECRET.search(str(key))}
-    return {
-        key: "(hidden)" if key in hidden else without_secrets(item, in_kwargs or str(key).endswith("kwargs"))
-        for key, item in value.items()
-    }
 
 
 @contextmanager

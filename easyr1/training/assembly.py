@@ -66,7 +66,7 @@ class Assembly:
         if config.uses_critic:
             require_same_prompts(config, prompt_format)
         self.hints = {
-            name: Hints(teacher, f"algorithm.{name}", prompt_format.placeholders.values())
+            name: Hints(teacher, f"algorithm.{name}", prompt_format.placeholders.values(), prompt_format.escape)
             for name, teacher in (("rlsd", algorithm.rlsd), ("sdar", algorithm.sdar))
             if teacher.enable
         }

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C ask the run to stop. It does so at the next point where the weights are whole."""
+"""Signals such as SIGTERM and Ctrl-C ask the run to stop. It does so at the next point where the weights are whole."""
 
 import signal
 import threading
@@ -10,6 +10,8 @@ from typing import Any, Self
 from easyr1.messages import UserError
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# A closed terminal, and schedulers' warnings of a time limit. `nohup`, or a launcher's own handler, keeps them.
+_UNLESS_TAKEN = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class Interrupted(UserError):
@@ -27,7 +29,8 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            free = [number for number in _UNLESS_TAKEN if signal.getsignal(number) == signal.SIG_DFL]
+            self._previous = {number: signal.signal(number, self._handle) for number in (*_SIGNALS, *free)}
         return self
 
     def __exit__(self, *_: object) -> None:

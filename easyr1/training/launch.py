@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+from easyr1.config.credentials import scrubbed_argument
 from easyr1.config.schema import Config
-from easyr1.host_memory import use_huge_pages
+from easyr1.host_memory import importing_torch, use_huge_pages
 from easyr1.messages import UserError, quiet_libraries
 from easyr1.rewards.pool import RewardPool
 from easyr1.training.interrupts import Interrupts
@@ -21,9 +22,10 @@ def launch(config: Config, command: Sequence[str] = ()) -> Path:
     # The reward processes start first, and import the user's script while this one imports torch.
     reward = config.worker.reward
     with Interrupts() as interrupts, RewardPool(reward) if reward.reward_function else nullcontext() as rewards:
-        from easyr1.checkpoint.run_folder import RunFolder
-        from easyr1.training.assembly import Assembly
-        from easyr1.training.run import Run
+        with importing_torch():
+            from easyr1.checkpoint.run_folder import RunFolder
+            from easyr1.training.assembly import Assembly
+            from easyr1.training.run import Run
 
         with RunFolder(config.run_folder) as folder, Assembly(config, rewards, interrupts) as assembly:
             run = Run(config, folder, assembly)
@@ -40,5 +42,9 @@ def _how_to_resume(config: Config, checkpoint: Path, command: Sequence[str]) -> 
     if checkpoint.parent.samefile(config.run_folder):
         extra += ["trainer.load_checkpoint_path=null"] * bool(trainer.load_checkpoint_path)
         extra += ["trainer.find_last_checkpoint=true"] * (not trainer.find_last_checkpoint)
-    how = f"run:\n  {shlex.join([*command, *extra])}" if command else " with ".join(["train again", *extra]) + "."
+    how = (
+        f"run:\n  {shlex.join([*map(scrubbed_argument, command), *extra])}"
+        if command
+        else " with ".join(["train again", *extra]) + "."
+    )
     return f"The last checkpoint is {checkpoint}. To resume, {how}"

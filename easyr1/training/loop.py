@@ -53,7 +53,8 @@ class Loop:
                 with watch("adv"):
                     metrics |= method.assign_advantages(batch)
                 mini_batches = method.plan(batch, watch)
-                self.interrupts.check()  # the last chance: from here on the step must finish
+                if not self.progress.weights_have_moved:  # WebRL has trained its critic by now
+                    self.interrupts.check()  # the last chance: from here on the step must finish
                 metrics |= method.update(batch, mini_batches, watch)
         metrics |= policy_metrics(config, batch) | watch.take()
         metrics |= speed_metrics(config, batch, metrics, self.rollouts.workers.usage())

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from easyr1.checkpoint.run_folder import Best
+from easyr1.tracking.score_means import LowestScores
 from easyr1.training.resuming import Start
 from easyr1.training.saving import Saver, Writer
 
@@ -26,9 +27,18 @@ class KeepsFiles(Protocol):
 
 
 class Progress:
-    def __init__(self, saver: Saver, parts: dict[str, Stateful], tracker: Any, facts: dict[str, Any]) -> None:
-        """`facts` go into every checkpoint as they are."""
+    def __init__(
+        self,
+        saver: Saver,
+        parts: dict[str, Stateful],
+        tracker: Any,
+        facts: dict[str, Any],
+        write_rows: Writer,
+        lowest_scores: LowestScores,
+    ) -> None:
+        """`facts` go into every checkpoint as they are, and so does the file of `write_rows`."""
         self.saver, self.parts, self.tracker, self.facts = saver, parts, tracker, facts
+        self.write_rows, self.lowest_scores = write_rows, lowest_scores
         self.finish(0)
 
     def resume(self, start: Start) -> None:
@@ -39,9 +49,13 @@ class Progress:
                 part.read(start.checkpoint.path)
         self.finish(start.checkpoint.step)
         self.validated, self.score = state.get("validated", False), state.get("score")
+        self.lowest_scores.lowest = dict(state.get("lowest_scores", {}))
         saver.best = Best(**state["best"]) if state.get("best") else None
+        saver.former_bests = state.get("former_bests", [])
         saver.last_step, saver.last_path = self.step, start.checkpoint.path
-        if saver.trainer.export_every_save and start.in_place and state:  # a kill may have cut its export short
+        if start.in_place and state and not saver.trainer.val_only:  # a kill may have come before either of these
+            saver.folder.write_tracker(self.step, saver.best)
+        if saver.trainer.export_every_save and start.in_place and state:
             saver.export_last()
 
     def finish(self, step: int) -> None:
@@ -52,24 +66,30 @@ class Progress:
 
     def record_validation(self, score: float | None) -> None:
         self.validated, self.score = True, score
-        if 0 < self.step == self.saver.last_step:  # it was saved before its validation could finish
-            self.saver.consider(self.step, score)
+        if 0 < self.step == self.saver.last_step and not self.saver.trainer.val_only:
+            self.saver.add_validation(self._validation(), score)  # it was saved before its validation could finish
+
+    def _validation(self) -> dict[str, Any]:
+        return {"validated": self.validated, "score": self.score, "lowest_scores": dict(self.lowest_scores.lowest)}
+
+    @property
+    def weights_have_moved(self) -> bool:
+        """Since the last finished step. Then the step under way must finish, or neither can be saved."""
+        return self.saver.workers.updates != self._updates
 
     def save_is_due(self, last: bool) -> bool:
         self.saver.raise_if_failed()
         return self.step > self.saver.last_step and (last or self.saver.is_due(self.step))
 
     def save(self, prune: bool = True) -> None:
-        facts = self.facts | {"validated": self.validated, "score": self.score}
-        self.saver.save(
-            self.step, self._state | facts | {"tracker": self.tracker.state_dict()}, self.score, self._writers, prune
-        )
+        state = self._state | self.facts | self._validation() | {"tracker": self.tracker.state_dict()}
+        self.saver.save(self.step, state, self.score, [*self._writers, self.write_rows], prune)
 
     def rescue(self, prune: bool) -> None:
         """On the way out. Weights that an unfinished step has already moved belong to no step, and are not saved."""
         workers = self.saver.workers
         if workers.executor.broken:
             return self.saver.wait_briefly()
-        if self.step > self.saver.last_step and workers.updates == self._updates:
+        if self.step > self.saver.last_step and not self.weights_have_moved:
             self.save(prune)
         self.saver.wait()

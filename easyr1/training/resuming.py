@@ -1,69 +1,162 @@
-"""Choosing the checkpoint to go on from, and noticing when it belongs to another run."""
+"""Choosing the checkpoint to go on from, and holding the resumed run to what that checkpoint records."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from easyr1.checkpoint.manifest import amend
 from easyr1.checkpoint.run_folder import Checkpoint, RunFolder, open_checkpoint, step_folders
+from easyr1.config.on_resume import Change
 from easyr1.config.schema import Config
-from easyr1.messages import UserError, log
+from easyr1.data.dataset import Datasets
+from easyr1.messages import UserError, listing, log
+from easyr1.training.settings import Difference, Settings, differences
+
+ROWS_FILE = "rows.npz"  # in a checkpoint: each set's `row_digests`, in the order of its state's `sets`
+_NEW_RUN = "For a new run, change trainer.experiment_name or trainer.save_checkpoint_path."
+_KEYS = {"model": "worker.actor.model.model_path", "data": "data.train_files"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Start:
     checkpoint: Checkpoint
     state: dict[str, Any]  # the parts of its state that still apply
     in_place: bool  # it lies in this run's folder, so the logs there continue
+    is_named: bool = False  # by `trainer.load_checkpoint_path`
+    changes: list[Difference] = field(default_factory=list)
 
 
-def choose_start(config: Config, folder: RunFolder, fingerprints: dict[str, str]) -> Start | None:
-    """None means from the beginning."""
+def choose_start(config: Config, folder: RunFolder) -> Start | None:
+    """None means from the beginning. It changes nothing on the disk."""
     trainer = config.trainer
-    if trainer.load_checkpoint_path:
+    is_named = bool(trainer.load_checkpoint_path) and not _has_gone_on(config, folder)
+    if trainer.load_checkpoint_path and is_named:
         checkpoint: Checkpoint | None = open_checkpoint(trainer.load_checkpoint_path)
     else:
         checkpoint = folder.latest() if trainer.find_last_checkpoint else None
-    in_place = checkpoint is not None and checkpoint.path.parent.samefile(folder.path)
+    in_place = checkpoint is not None and folder.path.exists() and checkpoint.path.parent.samefile(folder.path)
     if not in_place and folder.steps() and not trainer.val_only:
         raise UserError(
             f"{folder.path} already holds a run, up to step {folder.steps()[-1]}. To continue that one, set "
-            "trainer.find_last_checkpoint=true and trainer.load_checkpoint_path=null. For a new run, change "
-            "trainer.experiment_name or trainer.save_checkpoint_path."
+            f"trainer.find_last_checkpoint=true and trainer.load_checkpoint_path=null. {_NEW_RUN}"
         )
     if checkpoint is None:
         return None
     state = dict(checkpoint.state or {})
-    if state:
-        _notice_changes(config, checkpoint, state, fingerprints)
-    if not in_place:  # the best checkpoint and the loggers' runs are the other folder's
-        state = {name: value for name, value in state.items() if name not in ("best", "tracker")}
-    elif trainer.load_checkpoint_path and not trainer.val_only:
-        _set_later_steps_aside(folder, checkpoint.step)
-    return Start(checkpoint, state, in_place)
+    if not in_place:  # the best checkpoints and the loggers' runs are the other folder's
+        state = {name: value for name, value in state.items() if name not in ("best", "former_bests", "tracker")}
+    return Start(checkpoint, state, in_place, is_named)
 
 
-def _notice_changes(
-    config: Config, checkpoint: Checkpoint, state: dict[str, Any], fingerprints: dict[str, str]
-) -> None:
-    changed = [name for name, value in fingerprints.items() if state["fingerprints"].get(name) != value]
-    keys = {"model": "worker.actor.model.model_path", "data": "data.train_files"}
-    if "model" in changed and config.worker.actor.model.lora.rank:
-        raise UserError(f"The adapter in {checkpoint.path} was trained on another model than {keys['model']} names.")
-    if changed and not config.trainer.load_checkpoint_path:
-        what = " and ".join(f"{each} ({keys[each]})" for each in changed)
-        raise UserError(
-            f"{checkpoint.path} was trained with different {what}. "
-            "For a new run, change trainer.experiment_name or trainer.save_checkpoint_path. To go on from its weights "
-            f"all the same, set trainer.load_checkpoint_path={checkpoint.path}."
+def _has_gone_on(config: Config, folder: RunFolder) -> bool:
+    """Whether this very command has run before, as when a scheduler repeats it. It must not go back each time."""
+    trainer = config.trainer
+    is_repeat = folder.newest_state().get("origin") == trainer.load_checkpoint_path
+    if trainer.val_only or not trainer.find_last_checkpoint or not is_repeat:
+        return False
+    log.info(
+        f"This run has already gone on from {trainer.load_checkpoint_path}, so it resumes from its newest checkpoint. "
+        "To go back again, set trainer.find_last_checkpoint=false."
+    )
+    return True
+
+
+def adopt_recorded_defaults(config: Config, start: Start | None) -> None:
+    """A run keeps encoding its prompts as it began."""
+    if config.data.control_tokens_as_text is None:
+        recorded = Settings.recorded_in(start.checkpoint).values if start else {}
+        config.data.control_tokens_as_text = recorded.get("data.control_tokens_as_text", True)
+
+
+def restore_data_order(start: Start, datasets: Datasets) -> None:
+    """Rows that have gone bad since the checkpoint do not make a set another one."""
+    for index, (name, fingerprint) in enumerate(start.state.get("sets", [])):
+        if (tasks := datasets.by_name.get(name)) and tasks.fingerprint != fingerprint:
+            with np.load(start.checkpoint.path / ROWS_FILE, allow_pickle=False) as digests:
+                keeps_repaired_out = name == "train" and not start.is_named
+                tasks.restore_order(digests[f"arr_{index}"], fingerprint, keeps_repaired_out)
+
+
+def compare(config: Config, start: Start, settings: Settings, fingerprints: dict[str, str], total_steps: int) -> None:
+    """Refuse what cannot be resumed. Otherwise note the changes in `start`, and drop the state that they outdate."""
+    checkpoint, state, val_only = start.checkpoint, start.state, config.trainer.val_only
+    if checkpoint.state is None:
+        return
+    has_critic = (checkpoint.path / "critic").is_dir() and not val_only
+    changes = differences(Settings.recorded_in(checkpoint), settings, has_critic)
+    _compare_fingerprints(config, start, fingerprints, changes)
+    if refused := [str(each) for each in changes if each.kind is Change.TENSORS]:
+        heading = (
+            f"With these settings the tensors in {checkpoint.path} would mean something else. Set them back, or export "
+            "it with `easyr1 merge` and start a new run from that model:"
         )
+        raise UserError(listing(heading, refused))
+    if val_only:
+        return
+    others = [str(each) for each in changes if each.key not in ("trainer.max_steps", "trainer.total_epochs")]
+    if checkpoint.step >= total_steps and others:
+        heading = (
+            f"{checkpoint.path.parent} holds a finished run of {checkpoint.step} steps with other settings, and is "
+            f"left as it is. {_NEW_RUN} To train on with these, raise trainer.max_steps. The differences:"
+        )
+        raise UserError(listing(heading, others))
+    start.changes = changes if checkpoint.step < total_steps else []
+    if any(each.kind is Change.SCORES for each in changes):
+        if best := state.pop("best", None):
+            state["former_bests"] = [*state.get("former_bests", []), best["step"]]
+        state.pop("lowest_scores", None)
+        state |= {"validated": True, "score": None}  # this step belongs to the old settings
+
+
+def _compare_fingerprints(
+    config: Config, start: Start, fingerprints: dict[str, str], changes: list[Difference]
+) -> None:
+    path = start.checkpoint.path
+    changed = [name for name, value in fingerprints.items() if start.state["fingerprints"].get(name) != value]
+    if "model" in changed and config.worker.actor.model.lora.rank:
+        raise UserError(f"The adapter in {path} was trained on another model than {_KEYS['model']} names.")
+    if changed and not start.is_named:
+        what = " and ".join(f"{each} ({_KEYS[each]})" for each in changed)
+        heading = (
+            f"{path} was trained with different {what}. {_NEW_RUN} To go on from its weights all the same, set "
+            f"trainer.load_checkpoint_path={path}."
+        )
+        causes = [str(each) for each in changes if each.key.startswith("data.") and each.key != _KEYS["data"]]
+        raise UserError(listing(f"{heading} These keys have changed too:", causes) if causes else heading)
     if "model" in changed:
-        log.warning(f"{keys['model']} is not the checkpoint's base model. It now serves as the KL reference.")
+        log.warning(f"{_KEYS['model']} is not the checkpoint's base model. It now serves as the KL reference.")
     if "data" in changed:
         log.warning("The training data have changed since the checkpoint, so they start from their beginning.")
-        del state["sampler"]
+        del start.state["sampler"]
 
 
-def _set_later_steps_aside(folder: RunFolder, step: int) -> None:
+def settings_history(start: Start | None) -> list[dict[str, Any]]:
+    """Each resume that changed settings: the first step that it made, and each key's old and new value."""
+    if start is None:
+        return []
+    changes = {each.key: [each.old, each.new] for each in start.changes}
+    latest = [{"first_step": start.checkpoint.step + 1, "changes": changes}] if changes else []
+    return [*start.state.get("settings_history", []), *latest]
+
+
+def keep_old_settings(start: Start) -> None:
+    """Version 0.1 has its settings only in the run's config file, which this run is about to replace."""
+    if start.changes and start.in_place and "settings" not in start.state:
+        amend(start.checkpoint.path, {"settings": vars(Settings.recorded_in(start.checkpoint))})
+
+
+def announce_changes(start: Start) -> None:
+    if start.changes:
+        heading = f"From step {start.checkpoint.step + 1} on, this run has other settings:"
+        log.warning(listing(heading, [str(each) for each in start.changes]))
+    former = start.state.get("former_bests", [])
+    if former and any(each.kind is Change.SCORES for each in start.changes):
+        log.warning(f"Validation scores no longer compare, so the best starts again. Step {former[-1]} is kept.")
+
+
+def set_later_steps_aside(folder: RunFolder, step: int) -> None:
     """Left in place, one of them would pass for this run's newest after a crash."""
     for later, path in step_folders(folder.path).items():
         if later > step:

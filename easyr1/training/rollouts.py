@@ -19,6 +19,7 @@ from easyr1.records import Episode, Group, Prompt, Task, Turn
 from easyr1.rewards.inputs import agent_fields, reward_input
 from easyr1.rewards.pool import GroupScores, RewardPool
 from easyr1.rollout.engine import Completion, Request, Sampling
+from easyr1.tracking.score_means import LowestScores
 from easyr1.tracking.tracker import Tracker
 from easyr1.training.interrupts import Interrupts
 from easyr1.training.stopwatch import Stopwatch
@@ -63,6 +64,7 @@ class Rollouts:
     interrupts: Interrupts
     recent_failures: deque[bool] = dataclasses.field(default_factory=lambda: deque(maxlen=_RECENT_ROWS))
     rows_failed: int = 0
+    lowest_scores: LowestScores = dataclasses.field(default_factory=LowestScores)
 
     def run(
         self, draws: list[Draw], n: int, sampling: Sampling, step: int, watch: Stopwatch, greedy: bool = False
@@ -120,7 +122,7 @@ class Rollouts:
 
     def score(self, groups: list[Group], step: int) -> RewardCall:
         assert self.rewards is not None
-        inputs = [reward_inputs(group, step) for group in groups]
+        inputs = [self._reward_inputs(group, step) for group in groups]
         return groups, self.rewards.submit(inputs, [group.task.location for group in groups])
 
     def collect_scores(self, calls: list[RewardCall], watch: Stopwatch) -> None:
@@ -130,8 +132,9 @@ class Rollouts:
                 while not concurrent.futures.wait([call], timeout=0.2).done:
                     self.interrupts.check()
                 for group, scores in zip(groups, call.result(), strict=True):
-                    pairs = ((each, own) for each, own in zip(group.episodes, scores, strict=True) if own is not None)
-                    group.episodes = [dataclasses.replace(each, scores=each.scores | own) for each, own in pairs]
+                    pairs = list(zip(group.episodes, scores, strict=True))
+                    group.failed = [each for each, own in pairs if own is None]
+                    group.episodes = [dataclasses.replace(each, scores=each.scores | own) for each, own in pairs if own]
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
         """Whatever only this kind of rollout has to say about a step's groups."""
@@ -162,9 +165,9 @@ class Rollouts:
 
     def dump(self, step: int, split: str, groups: Iterable[Group]) -> None:
         if self.config.trainer.dump_rollouts:
-            scored = [group for group in groups if group.episodes]
-            self.tracker.dump(step, split, scored, [reward_inputs(group, step) for group in scored])
+            answered = [group for group in groups if group.episodes or group.failed]
+            self.tracker.dump(step, split, answered, [self._reward_inputs(group, step) for group in answered])
 
-
-def reward_inputs(group: Group, step: int) -> list[dict[str, Any]]:
-    return [reward_input(group.task, episode.turns[-1], step) | agent_fields(episode) for episode in group.episodes]
+    def _reward_inputs(self, group: Group, step: int) -> list[dict[str, Any]]:
+        with_ids, episodes = bool(self.rewards and self.rewards.needs_ids), [*group.episodes, *group.failed]
+        return [reward_input(group.task, each.turns[-1], step, with_ids) | agent_fields(each) for each in episodes]

@@ -3,7 +3,6 @@
 import dataclasses
 from pathlib import Path
 
-from easyr1.checkpoint.description import model_fingerprint
 from easyr1.checkpoint.run_folder import RunFolder
 from easyr1.cluster.executor import WorkerLost
 from easyr1.cluster.phases import OutOfMemory
@@ -13,7 +12,6 @@ from easyr1.config.schema import LOSSES, Config
 from easyr1.data.dataset import load_datasets
 from easyr1.messages import UserError, log, warn_once
 from easyr1.models.registry import load_format, read_chat_template, why_no_sharing
-from easyr1.models.source import local_folder
 from easyr1.plugins import Plugin
 from easyr1.tracking.tracker import Tracker
 from easyr1.training.assembly import Assembly
@@ -21,19 +19,17 @@ from easyr1.training.interrupts import Interrupted
 from easyr1.training.loop import Loop
 from easyr1.training.memory_plan import MemoryPlan
 from easyr1.training.progress import Progress
-from easyr1.training.resuming import announce, choose_start
+from easyr1.training.resuming import (
+    Start,
+    adopt_recorded_defaults,
+    announce,
+    announce_changes,
+    choose_start,
+    keep_old_settings,
+    set_later_steps_aside,
+)
+from easyr1.training.run_record import RunRecord, count_steps
 from easyr1.training.saving import Saver
-
-
-def count_steps(config: Config, rows: int) -> int:
-    data = config.data
-    if rows < data.rollout_batch_size:
-        raise UserError(
-            f"data.rollout_batch_size is {data.rollout_batch_size}, but only {rows} training rows are usable. Lower "
-            "it, and worker.actor.global_batch_size with it."
-        )
-    whole_rounds = rows - rows % (data.mini_rollout_batch_size or 1)
-    return config.trainer.max_steps or config.trainer.total_epochs * max(1, whole_rounds // data.rollout_batch_size)
 
 
 def note_plain_path(config: Config, model_config: object) -> None:
@@ -49,18 +45,22 @@ class Run:
     def __init__(self, config: Config, folder: RunFolder, assembly: Assembly) -> None:
         self.config, self.folder, self.assembly, self.interrupts = config, folder, assembly, assembly.interrupts
         actor = config.worker.actor
+        self.start = choose_start(config, folder)
+        adopt_recorded_defaults(config, self.start)
         self.format = load_format(config)
         note_plain_path(config, self.format.model_config)
         self.datasets = load_datasets(config, self.format)
-        self.total_steps = 0 if config.trainer.val_only else count_steps(config, len(self.datasets.train))
         loss = None if actor.loss_type in LOSSES else Plugin.read(actor.loss_type, "worker.actor.loss_type")
         self.spec = WorkerSpec(config, read_chat_template(config), loss, folder.marker)
+        if not config.trainer.val_only and not self.start:
+            count_steps(config, len(self.datasets.train))  # too few rows are refused before the weights download
         assembly.prepare(self.format)
         workers = f"{config.world_size} {config.trainer.device} worker{'s' * (config.world_size > 1)}"
         log.info(f"Loading {actor.model.model_path} on {workers}, to generate with {config.worker.rollout.name}.")
-        self.fingerprints = {"model": model_fingerprint(local_folder(actor.model.model_path))}
-        if not config.trainer.val_only:
-            self.fingerprints["data"] = self.datasets.train.fingerprint
+        self.record = RunRecord(config, self.format, self.datasets, self.start)
+        self.total_steps = self.record.total_steps
+        for tasks in filter(len, self.datasets.by_name.values()):
+            log.info(tasks.describe())
         self.memory_plan = MemoryPlan(config, self.format, self.datasets.train)
         self.saver: Saver | None = None
 
@@ -70,11 +70,11 @@ class Run:
 
     def to_the_end(self) -> Path:
         """Returns the trained model's folder, or the run's with `val_only`."""
-        config, restarts = self.config, 0
+        config, start, restarts = self.config, self.start, 0
         with Cluster(self.spec) as cluster:
             while True:
                 try:
-                    return self._attempt(config, cluster)
+                    return self._attempt(start, cluster)
                 except OutOfMemory as error:
                     self.interrupts.check()
                     if not self.memory_plan.shrink(error):
@@ -85,13 +85,13 @@ class Run:
                     if (restarts := restarts + 1) > config.trainer.max_restarts:
                         raise
                     log.warning(f"{error}\nRestarting the workers ({restarts} of {config.trainer.max_restarts}).")
-                if self.folder.steps():
+                if self.last_checkpoint and (start is None or self.last_checkpoint != start.checkpoint.path):
                     latest = dataclasses.replace(config.trainer, load_checkpoint_path=None, find_last_checkpoint=True)
-                    config = dataclasses.replace(config, trainer=latest)
+                    start = choose_start(dataclasses.replace(config, trainer=latest), self.folder)
+                    self.record.check(start)
 
-    def _attempt(self, config: Config, cluster: Cluster) -> Path:
-        trainer = config.trainer
-        start = choose_start(config, self.folder, self.fingerprints)
+    def _attempt(self, start: Start | None, cluster: Cluster) -> Path:
+        config, trainer, record = self.config, self.config.trainer, self.record
         resumed_step = start.checkpoint.step if start and start.in_place else None
         workers = cluster.fresh_workers()
         if not trainer.val_only:
@@ -100,12 +100,17 @@ class Run:
         if start:
             foreign = start.checkpoint.state is None
             announce(start, workers.restore(start.checkpoint.path, foreign), trainer.val_only)
+            announce_changes(start)
+            keep_old_settings(start)
+            if start.in_place and start.is_named and not trainer.val_only:
+                set_later_steps_aside(self.folder, start.checkpoint.step)
         logs = start.state.get("tracker") if start else None
         with Tracker(config, self.folder.path, self.total_steps, resumed_step, logs) as tracker:
+            tracker.record_inputs({name: tasks.files for name, tasks in self.datasets.by_name.items()}, record.history)
             self.saver = saver = Saver(config, self.folder, workers)
             parts = self.assembly.parts(workers, tracker, self.datasets.train, self.total_steps)
-            facts = {"fingerprints": self.fingerprints, "memory_plan": self.memory_plan.state_dict()}
-            progress = Progress(saver, parts.stateful, tracker, facts)
+            facts = record.state_dict() | {"memory_plan": self.memory_plan.state_dict()}
+            progress = Progress(saver, parts.stateful, tracker, facts, record.write_rows, parts.rollouts.lowest_scores)
             if start:
                 progress.resume(start)
             loop = Loop(config, self.total_steps, *parts[:4], self.datasets.validation, progress)

@@ -16,6 +16,7 @@ from easyr1.records import Episode, Group, Task
 from easyr1.rollout.engine import Sampling
 from easyr1.tracking.metrics import reward_metrics
 from easyr1.training.rollouts import Draw, Rollouts, derive_seed
+from easyr1.training.set_failures import SetFailures
 from easyr1.training.stopwatch import Stopwatch
 
 _MOST_BATCHES_PER_ROUND = 2
@@ -64,6 +65,7 @@ class Sampler:
         self.config, self.tasks, self.rollouts, self.total_steps = config, tasks, rollouts, total_steps
         self.position = 0
         self.keep_rate = 1.0
+        self.failures_by_set = SetFailures(tasks, config.worker.reward.max_failure_share)
         # A batch is measured in turns if `train_batch_size` is set, else in groups.
         self.wanted = config.data.train_batch_size or config.data.rollout_batch_size
         self.size_of_group = self.wanted / config.data.rollout_batch_size
@@ -95,7 +97,10 @@ class Sampler:
                     else:
                         self.rollouts.dump(step, "filtered", [group])
             self.size_of_group = size / len(kept) if kept else self.size_of_group
-        metrics = reward_metrics(scored) | self.rollouts.metrics(kept)
+        self.failures_by_set.observe(scored, n)
+        self.failures_by_set.check()
+        self.rollouts.lowest_scores.observe(scored)
+        metrics = reward_metrics(scored, n, self.rollouts.lowest_scores) | self.rollouts.metrics(kept)
         metrics["rollout/failed_rows"] = verdicts["unreadable"]
         metrics["rollout/failed_rewards"] = sum(n - len(group.episodes) for group in scored)
         if self.config.algorithm.online_filtering:

@@ -12,6 +12,8 @@ from typing import Any
 
 from easyr1.checkpoint.description import write_description
 from easyr1.checkpoint.export import export
+from easyr1.checkpoint.manifest import MANIFEST, Damaged, amend
+from easyr1.checkpoint.model_files import read_model
 from easyr1.checkpoint.run_folder import Best, RunFolder
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
@@ -28,6 +30,7 @@ class Saver:
     def __init__(self, config: Config, folder: RunFolder, workers: Workers) -> None:
         self.config, self.trainer, self.folder, self.workers = config, config.trainer, folder, workers
         self.best: Best | None = None
+        self.former_bests: list[int] = []  # the best steps by scores that no longer compare. They are never pruned.
         self.last_step = 0  # the newest that is safe, or being written
         self.last_path: Path | None = None  # the newest that is safe
         self.last_time = time.monotonic()
@@ -74,7 +77,7 @@ class Saver:
         except OSError as error:
             raise self._failure(step, error) from None
         self.workers.start_save(actor.parent)
-        state = state | {"best": self.best and vars(self.best)}
+        state = state | {"best": self.best and vars(self.best), "former_bests": self.former_bests}
         self._writing = self._background.submit(
             self._commit, step, state, self.best, [partial(each, actor.parent) for each in writers], prune
         )
@@ -82,6 +85,14 @@ class Saver:
     def consider(self, step: int, score: float | None) -> None:
         if score is not None and (self.best is None or score > self.best.score):
             self.best = Best(step, score)
+
+    def add_validation(self, state: dict[str, Any], score: float | None) -> None:
+        """To the last checkpoint, which was saved without. One that lies in another run's folder is left alone."""
+        self.wait()
+        if self.last_path and self.last_path.parent.samefile(self.folder.path) and (self.last_path / MANIFEST).exists():
+            self.consider(self.last_step, score)
+            amend(self.last_path, state | {"best": self.best and vars(self.best)})
+            self.folder.write_tracker(self.last_step, self.best)
 
     def _commit(
         self, step: int, state: dict[str, Any], best: Best | None, writes: list[Callable[[], None]], prune: bool
@@ -95,7 +106,7 @@ class Saver:
                 write()
             self.last_path = self.folder.commit(step, state, best)
             if prune:
-                self.folder.prune(self.trainer.save_limit, best)
+                self.folder.prune(self.trainer.save_limit, best, self.former_bests)
                 if self.trainer.export_every_save:
                     self.export_last()
         except OSError as error:
@@ -129,10 +140,20 @@ class Saver:
     def export_last(self) -> Path:
         assert self.last_path is not None
         model = self.last_path / "actor" / "huggingface"
-        if not any((model / name).exists() for name in ("model.safetensors", "model.safetensors.index.json")):
+        if not _holds_whole_weights(model):
             trusted = self.config.worker.actor.model.trust_remote_code
             export(self.last_path / "actor", trust_remote_code=trusted, verify=False)  # it was just written or read
         return model
+
+
+def _holds_whole_weights(model: Path) -> bool:
+    """A copy that was cut off leaves the files there, but short."""
+    try:
+        return bool(read_model(model))
+    except UserError as error:
+        if isinstance(error, Damaged):
+            log.warning(f"{error} It is exported again.")
+        return False
 
 
 def _gb(size: float) -> str:

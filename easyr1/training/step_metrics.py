@@ -3,8 +3,11 @@
 import numpy as np
 import psutil
 
+from easyr1.algorithms.advantages import tied
 from easyr1.cluster.dealing import deal
+from easyr1.config.checks import NEED_A_GROUP
 from easyr1.config.schema import Config
+from easyr1.records import Group
 from easyr1.tracking.metrics import length_metrics, spread
 from easyr1.training.batch import Batch, branches_of, has_advantage
 
@@ -13,7 +16,10 @@ def policy_metrics(config: Config, batch: Batch) -> dict[str, float]:
     """At the weights from before the update. Entropy and the gap cover the responses that the learner ran."""
     gaps = np.concatenate([branch.engine_gap for branch in batch.branches if branch.engine_gap is not None])
     log_probs = [each.engine_log_probs if each.old_log_probs is None else each.old_log_probs for each in batch.branches]
-    inert = [not any(map(has_advantage, branches_of(trunks))) for trunks in batch.trunks_by_group]
+    inert = [
+        not any(map(has_advantage, branches_of(trunks))) or _only_kl_differs(config, group)
+        for group, trunks in zip(batch.groups, batch.trunks_by_group, strict=True)
+    ]
     metrics = {
         **length_metrics(batch.groups, config.data),
         "actor/entropy": float(np.concatenate(batch.entropies).mean()),
@@ -25,6 +31,16 @@ def policy_metrics(config: Config, batch: Batch) -> dict[str, float]:
     if config.corrects_for_engine:
         metrics["actor/importance_weight"] = float(np.exp(gaps).clip(max=config.algorithm.importance_cap).mean())
     return metrics
+
+
+def _only_kl_differs(config: Config, group: Group) -> bool:
+    """With KL in the reward, a group whose scores tie still has advantages. They say nothing about the task."""
+    algorithm = config.algorithm
+    if not config.uses_kl or algorithm.use_kl_loss or algorithm.adv_estimator not in (*NEED_A_GROUP, "remax"):
+        return False
+    penalty = algorithm.multi_step.invalid_action_penalty * (algorithm.adv_estimator == "multi_step_grpo")
+    scores = [each.reward - penalty * sum(not turn.valid for turn in each.turns) for each in group.episodes]
+    return tied(np.array(scores if group.greedy_reward is None else [*scores, group.greedy_reward]))
 
 
 def speed_metrics(config: Config, batch: Batch, so_far: dict[str, float], usage: dict[str, float]) -> dict[str, float]:

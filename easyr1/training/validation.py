@@ -7,6 +7,7 @@ from easyr1.data.dataset import TaskSet
 from easyr1.tracking.metrics import ValidationTally
 from easyr1.training.rollouts import Draw, Rollouts, derive_seed
 from easyr1.training.sampler import training_sampling
+from easyr1.training.set_failures import SetFailures, wholly_failed
 from easyr1.training.stopwatch import Stopwatch
 
 _FEWEST_PER_BATCH = 64  # a tiny training batch would leave the engine idle
@@ -20,16 +21,21 @@ def validate(config: Config, sets: dict[str, TaskSet], rollouts: Rollouts, step:
     sampling = dataclasses.replace(training_sampling(config), **changes)
     size = data.val_batch_size if data.val_batch_size > 0 else max(data.rollout_batch_size, _FEWEST_PER_BATCH)
     watch = Stopwatch(lambda phase: rollouts.tracker.progress(f"validation: {phase}"))
-    tally = ValidationTally(data)
-    failed = 0
+    tally = ValidationTally(data, n, rollouts.lowest_scores)
     for name, tasks in sets.items():
+        failures = SetFailures(tasks, config.worker.reward.max_failure_share)
         for start in range(0, len(tasks), size):
             batch = [tasks[index] for index in range(start, min(start + size, len(tasks)))]
             draws = [Draw(task, derive_seed(seed, "validation", task.id)) for task in batch]
-            groups = [group for group in rollouts.run(draws, n, sampling, step, watch) if group is not None]
-            failed += n * len(draws) - sum(len(group.episodes) for group in groups)
-            tally.add(name, groups)
+            drawn = rollouts.run(draws, n, sampling, step, watch)
+            groups = [group for group in drawn if group is not None]
+            rollouts.lowest_scores.observe(groups)
+            tally.add(name, drawn)
+            failures.observe(groups, n)
             rollouts.dump(step, f"val/{name}", groups)
             if start == 0:
                 rollouts.tracker.log_validation(step, name, groups)
-    return tally.metrics() | ({"val/failed_responses": failed} if failed else {})
+        if not tally.scored(name) and config.worker.reward.max_failure_share < 1:
+            raise wholly_failed(f"the validation set {name} ({tasks.files[0]})", n * len(tasks))
+        failures.check()
+    return tally.metrics()

@@ -10,6 +10,7 @@ import torch
 
 import easyr1
 from easyr1.cli.main import main
+from easyr1.tracking.rollouts import read_rollouts
 from tests.support import oracle
 from tests.support.runs import ROOT, RunFiles
 
@@ -38,3 +39,11 @@ def test_it_exports_and_its_logs_open(stored, capsys):
     assert main(["report", "run"]) == 0 and "Row " in (stored.folder / "report.html").read_text()
     assert main(["score", "run", "worker.reward.reward_function=reward.py:score"]) == 0
     assert "16 responses in 4 groups" in capsys.readouterr().out
+
+
+def test_rollouts_of_version_2_open_with_their_failures(capsys):
+    """`format_2` is a dump in which some responses could not be scored."""
+    folder = ROOT / "tests" / "fixtures" / "format_2"
+    assert [(len(group.inputs), len(group.failed)) for group in read_rollouts(folder)] == [(1, 1), (2, 0)]
+    reward = f"worker.reward.reward_function={ROOT}/reward_functions/exact_match.py:compute_score"
+    assert main(["score", str(folder), reward]) == 0 and "1 could not be scored in the run" in capsys.readouterr().out

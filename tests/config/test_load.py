@@ -209,7 +209,7 @@ def test_the_automatic_keys_take_auto_or_a_value(load, override, message):
         (
             ["actor.model={checkpointed_layers: 2, enable_gradient_checkpointing: false}"],
             1,
-            "false: worker.actor.model.checkpointed_layers",
+            "off: worker.actor.model.checkpointed_layers",
         ),
         (["offload_interval=step"], 1, "true: worker.offload_interval"),
         (["offload_interval=never", "actor.offload.offload_params=true"], 1, "never: worker.actor.offload"),

@@ -167,6 +167,9 @@ def test_where_relative_paths_start(load):
     noise(56, 56).save("set/a.png")
     assert load(table)[0].media[0].source.path == str(Path("set/a.png").absolute())
     noise(84, 84).save("a.png")
+    with pytest.raises(UserError, match="which differ"):
+        load(table)
+    Path("set/a.png").unlink()
     assert load(table)[0].media[0].original_size == (84, 84)
     with pytest.raises(UserError, match=r"a.png is not in .*pictures. Check data.image_dir"):
         load(table, image_dir="pictures")

@@ -70,7 +70,7 @@ def test_a_table_reads_the_same_however_it_was_saved(load, name):
         ("a.parquet", b"PAR1 cut short", "a.parquet cannot be read as parquet"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.arrow", b"", "a.arrow cannot be read as arrow"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:40], "cannot be read as json"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:40], "cannot be read as json"),
         ("a.xlsx", b"PK", "not a table that can be read"),
     ],
 )

@@ -107,6 +107,18 @@ def wandb_server():
         wandb.teardown()
 
 
+def test_wandb_does_not_get_a_credential_from_the_command_line(tmp_path, monkeypatch):
+    import wandb
+
+    recorded, init = [], wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **given: recorded.extend(given["settings"]._args) or init(**given))
+    monkeypatch.setattr("sys.argv", ["easyr1", "data.seed=2", "worker.agent.kwargs.password=SWORDFISH"])
+    with tracker(tmp_path, logger=["wandb"]):
+        pass
+    wandb.teardown()
+    assert recorded == ["data.seed=2", "worker.agent.kwargs.password=(hidden)"]
+
+
 def test_wandb_without_a_key_goes_offline_and_logs_a_table_with_images(tmp_path, wandb_server, caplog, capfd):
     run_id = interrupted_run(tmp_path, "wandb")["id"]
     assert capfd.readouterr() == ("", "") and not failures(caplog) and caplog.text.count("logs offline") == 1

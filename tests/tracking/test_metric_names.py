@@ -6,6 +6,7 @@ from tests.support.runs import ROOT
 
 # These need a GPU, or a failure.
 NOT_IN_THESE_RUNS = {"perf/mfu_actor", "perf/max_memory_{allocated,reserved}_gb", "val/failed_responses"}
+NOT_IN_THESE_RUNS |= {"reward_count/<key>", "val/<key>_count"}
 
 
 def as_pattern(name):

@@ -7,13 +7,14 @@ import pytest
 
 from easyr1.config.schema import DataConfig
 from easyr1.tracking.metrics import ValidationTally, length_metrics, pass_at, reward_metrics, spread
+from easyr1.tracking.score_means import LowestScores
 from tests.tracking.builders import group
 
 DATA = DataConfig(max_prompt_length=9, max_response_length=8)
 
 
-def tally(**sets):
-    result = ValidationTally(DATA)
+def tally(n=2, **sets):
+    result = ValidationTally(DATA, n, LowestScores())
     for name, groups in sets.items():
         for each in groups:
             result.add(name, [each])
@@ -21,8 +22,9 @@ def tally(**sets):
 
 
 def test_a_score_is_averaged_over_the_responses_that_have_it():
-    groups = [group([{"overall": 1, "iou": 0.5}, 0]), group([{"overall": 0.5, "iou": 0.25}])]
-    assert reward_metrics(groups) == {"reward/overall": 0.5, "reward/iou": 0.375}
+    groups = [group([{"overall": 1, "iou": 0.5}, 0]), group([{"overall": 0.5, "iou": 0.25}, 0.5])]
+    counts = {"rollout/responses": 4, "rollout/scored_responses": 4, "reward_count/iou": 2}
+    assert reward_metrics(groups, 2, LowestScores()) == {"reward/overall": 0.5, "reward/iou": 0.375, **counts}
 
 
 def test_lengths_count_responses():
@@ -33,7 +35,7 @@ def test_lengths_count_responses():
 
 
 def test_nothing_in_gives_no_metrics():
-    assert spread("x", []) == reward_metrics([]) == length_metrics([], DATA) == tally() == {}
+    assert spread("x", []) == length_metrics([], DATA) == tally() == {}
 
 
 def test_pass_at_k_equals_trying_every_choice():
@@ -51,7 +53,7 @@ def test_one_validation_set():
     def graded(*accuracies):
         return group([{"overall": 0.1 + 0.9 * right, "accuracy": right} for right in accuracies])
 
-    metrics = tally(digits=[graded(1, 0, 0), graded(0, 0, 0), graded(1, 1, 0)])
+    metrics = tally(3, digits=[graded(1, 0, 0), graded(0, 0, 0), graded(1, 1, 0)])
     assert {name: value for name, value in metrics.items() if name.startswith("val/")} == pytest.approx(
         {
             "val/reward_score": 0.4,
@@ -59,6 +61,8 @@ def test_one_validation_set():
             "val/accuracy_reward": 1 / 3,
             "val/reward_score_stderr": 0.3 / 3**0.5,
             "val/accuracy_reward_stderr": 1 / 3 / 3**0.5,
+            "val/responses": 9,
+            "val/scored_responses": 9,
             "val/pass@1": 1 / 3,
             "val/pass@2": (2 / 3 + 0 + 1) / 3,
             "val/pass@3": 2 / 3,
@@ -69,14 +73,14 @@ def test_one_validation_set():
 
 def test_several_sets_are_reported_apart_and_together():
     metrics = tally(easy=[group([1, 1])], hard=[group([0, 1], lengths=[8, 8]), group([0])])
-    assert [metrics[f"val/{of}reward_score"] for of in ("", "easy/", "hard/")] == pytest.approx([0.6, 1, 1 / 3])
-    assert metrics["val/hard/pass@2"] == 1  # the group that lost a response has no two to choose
+    assert [metrics[f"val/{of}reward_score"] for of in ("", "easy/", "hard/")] == pytest.approx([0.5, 1, 1 / 4])
+    assert metrics["val/hard/pass@2"] == 0.5  # the response that was lost counts as wrong
     assert metrics["val/hard/response_length/clip_ratio"] == pytest.approx(2 / 3)
     assert "val/easy/reward_score_stderr" not in metrics
 
 
 def test_the_tally_keeps_no_prompt():
-    result, seen = ValidationTally(DATA), group([1, 0])
+    result, seen = ValidationTally(DATA, 2, LowestScores()), group([1, 0])
     prompt = weakref.ref(seen.prompt)
     result.add("val", [seen])
     del seen

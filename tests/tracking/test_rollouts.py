@@ -52,7 +52,7 @@ def test_version_1_opens_even_with_a_torn_end(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(VERSION_1 + "nonsense\n", "line 2"), ('{"step": 1}', "line 1"), ('{"version": 2, "step": 1}\n', "Upgrade")],
+    [(VERSION_1 + "nonsense\n", "line 2"), ('{"step": 1}', "line 1"), ('{"version": 3, "step": 1}\n', "Upgrade")],
 )
 def test_other_files_are_refused(tmp_path, text, message):
     (tmp_path / "dump.jsonl").write_text(text)

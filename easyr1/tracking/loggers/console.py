@@ -47,6 +47,7 @@ class ConsoleLogger(Logger):
         fields = [form.format(metrics[name]) for name, form in STEP_FIELDS.items() if name in metrics]
         if step > self.arrivals[-1][0] and fields:
             self.arrivals.append((step, time.monotonic()))
+            fields[0] += _count(metrics, "rollout/", only_if_short=True)
             time_left = [f"{self._time_left()} left"] if step < self.total else []
             self._say(f"step {step:>{len(str(self.total))}}/{self.total}", *fields, *time_left)
             self.bar.n, self.status = step, "  ".join([fields[0], *time_left])
@@ -80,7 +81,16 @@ def _validation_fields(metrics: Mapping[str, float]) -> list[str]:
         if name.startswith("val/") and (of_set := name[4:]).endswith("/reward_score"):
             labels[name] = of_set.removesuffix("/reward_score")
     return [
-        f"{label} {metrics[name]:.3f}" + (f" +/- {error:.3f}" if (error := metrics.get(f"{name}_stderr")) else "")
+        f"{label} {metrics[name]:.3f}"
+        + (f" +/- {error:.3f}" if (error := metrics.get(f"{name}_stderr")) else "")
+        + (_count(metrics, name.removesuffix("reward_score")) if name.endswith("/reward_score") else "")
         for name, label in labels.items()
         if name in metrics
     ]
+
+
+def _count(metrics: Mapping[str, float], prefix: str, only_if_short: bool = False) -> str:
+    scored, responses = (metrics.get(prefix + name) for name in ("scored_responses", "responses"))
+    if responses is None or (only_if_short and scored == responses):
+        return ""
+    return f" ({scored:.0f} of {responses:.0f} scored)"

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
@@ -11,6 +12,7 @@ from typing import Any
 
 import swanlab
 
+from easyr1.config.credentials import scrubbed_argument
 from easyr1.messages import log, warn_once
 from easyr1.tracking.loggers.base import Logger, Run, as_text
 from easyr1.tracking.samples import Sample
@@ -19,7 +21,9 @@ from easyr1.tracking.samples import Sample
 class SwanlabLogger(Logger):
     def __init__(self, run: Run, state: dict[str, Any]) -> None:
         folder = os.environ.get("SWANLAB_DIR") or str(run.folder / "swanlog")
-        settings = swanlab.Settings(interactive=False, terminal={"proxy_type": "none"})
+        # Its probe of the runtime records the command line.
+        probe = {"runtime": all(scrubbed_argument(each) == each for each in sys.argv)}
+        settings = swanlab.Settings(interactive=False, terminal={"proxy_type": "none"}, probe=probe)
         mode = settings.mode
         if mode == "online" and settings.api_key is None:
             mode = "offline"

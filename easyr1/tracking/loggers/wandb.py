@@ -1,11 +1,14 @@
 """Weights & Biases."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import wandb
 
+from easyr1.config.credentials import scrubbed_argument
 from easyr1.messages import log, warn_once
 from easyr1.tracking.loggers.base import Logger, Run, steps_already_sent
 from easyr1.tracking.samples import Sample, thumbnails
@@ -23,6 +26,7 @@ class WandbLogger(Logger):
             mode = "offline"
             warn_once(f"wandb has no API key (set WANDB_API_KEY, or run `wandb login`), {offline_advice}")
 
+        @mock.patch.object(sys, "argv", list(map(scrubbed_argument, sys.argv)))  # wandb records the command line
         def start(mode: Any) -> Any:
             return wandb.init(
                 project=run.project,

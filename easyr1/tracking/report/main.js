@@ -8,7 +8,7 @@ function change(values) {
 function showSummary(section, runs) {
   const rows = runs.map((run) => {
     const validations = points(run, "val/reward_score");
-    const best = validations.reduce((best, point) => (point[1] > best[1] ? point : best), validations[0]);
+    const best = validations.find(([step]) => step === run.best);
     const error = best && points(run, "val/reward_score_stderr").find(([step]) => step === best[0]);
     const seconds = points(run, "timing_s/step").map(([, value]) => value);
     return [
@@ -21,7 +21,11 @@ function showSummary(section, runs) {
       seconds.length ? duration(mean(seconds) * seconds.length) : "–",
     ];
   });
-  section.append(table(["Run", "Model", "Last step", "Reward", "Validation", "Best validation", "Time in steps"], rows));
+  section.append(table(["Run", "Model", "Last step", "Reward", "Validation", "Best checkpoint", "Time in steps"], rows));
+  for (const run of runs.filter((run) => run.changes.length)) {
+    const steps = run.changes.map((resume) => resume.first_step).join(", ");
+    section.append(note(`${run.name} changed its settings at step ${steps}. See Settings.`));
+  }
 }
 
 function showSettings(section, runs) {
@@ -32,6 +36,17 @@ function showSettings(section, runs) {
   const rows = keys.map((key) => [key, ...known.map((run) => text(run.config[key]))]);
   const headings = ["Key", ...known.map((run) => run.name)];
   const differing = rows.filter(([, ...values]) => unique(values).length > 1);
+  const changes = runs.flatMap((run) =>
+    run.changes.flatMap((resume) =>
+      Object.entries(resume.changes).map(([key, [before, after]]) => {
+        const edited = text(before) === text(after) ? " (edited)" : "";
+        return [run.name, String(resume.first_step), key, text(before), text(after) + edited];
+      }),
+    ),
+  );
+  if (changes.length) {
+    section.append(note("Changed on resuming."), table(["Run", "From step", "Key", "Before", "After"], changes));
+  }
   if (differing.length) section.append(note("Where the runs differ."), table(headings, differing));
   section.append(html("details", {}, html("summary", {}, `All ${rows.length} settings`), table(headings, rows)));
 }

@@ -9,12 +9,14 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from easyr1.config.credentials import without_secrets
 from easyr1.messages import UserError, warn_once
 from easyr1.tracking.files import plain, replace
-from easyr1.tracking.history import CONFIG_FILE, LOG_FILE, flatten, read_history
+from easyr1.tracking.history import CONFIG_FILE, INPUTS_FILE, LOG_FILE, flatten, read_history
 from easyr1.tracking.samples import read_samples
 
 REPORT_FILE = "report.html"
+_TRACKER_FILE = "checkpoint_tracker.json"
 SCRIPTS = ("elements.js", "chart.js", "curves.js", "groups.js", "main.js")
 
 
@@ -47,7 +49,9 @@ def _read_run(run: Path) -> dict[str, Any]:
     return {
         "steps": [record["step"] for record in records],
         "metrics": {name: [_rounded(record.get(name)) for record in records] for name in names},
-        "config": _read_config(folder / CONFIG_FILE),
+        "config": flatten(without_secrets(_read_object(folder / CONFIG_FILE)), "."),
+        "changes": _read_object(folder / INPUTS_FILE).get("settings_history", []),
+        "best": _best_step(folder, records),
         "samples": samples,
     }
 
@@ -56,11 +60,20 @@ def _rounded(value: Any) -> float | None:
     return float(f"{value:.6g}") if isinstance(value, int | float) else None
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _best_step(folder: Path, records: list[dict[str, Any]]) -> int | None:
+    """The run's own verdict. For logs without checkpoints, its rule: the first of the highest scores after step 0."""
+    if tracker := _read_object(folder / _TRACKER_FILE):
+        return tracker.get("best_global_step")
+    scored = [record for record in records if record.get("val/reward_score") is not None]
+    candidates = [record for record in scored if record["step"]] or scored
+    return max(candidates, key=lambda record: record["val/reward_score"])["step"] if candidates else None
+
+
+def _read_object(path: Path) -> dict[str, Any]:
     try:
-        return flatten(json.loads(path.read_bytes()), ".") if path.exists() else {}
-    except (ValueError, AttributeError):
-        warn_once(f"{path} is not a JSON object, so the report shows no settings for that run.")
+        return {**json.loads(path.read_bytes())} if path.exists() else {}
+    except (ValueError, TypeError):
+        warn_once(f"{path} is not a JSON object, so the report leaves it out.")
         return {}
 
 

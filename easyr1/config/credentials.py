@@ -1,0 +1,107 @@
+"""Credentials in a config. Whatever records or shows a setting hides them through this module first."""
+
+import os
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import yaml
+
+HIDDEN = "(hidden)"
+
+_SURELY_SECRET = re.compile(
+    r"^(keys?|tokens?|auth|pwd|pass|pat|sig|signature|bearer)$"
+    r"|(^|_)(secrets?|passw(or)?ds?|passphrase|credentials?|authorization|cookies?"
+    r"|(api|access|auth|private|session|hf|openai)_?(keys?|tokens?))(?!_(env|file|path)$)(_|\d*$)"
+    r"|(secret|password|apikey)$"
+)
+_MAYBE_SECRET = re.compile(r"(_(keys?|auth|pwd|pass|pat)|tokens?)(_?\d+)?$")  # judge_key, but also metric_key
+_LONG = 20  # characters. A text this long under a doubtful name is a credential.
+_NAMED_VALUE = re.compile(r"""([\w-]+)(["']?\s*[=:]\s*|(?<=[a-z]) +)""")
+_VALUE = re.compile(r""""[^"]*"|'[^']*'|\[[^\]]*\]|[^\s&;,"'}]+""")
+_HEADER_VALUE = re.compile(r""""[^"]*"|'[^']*'|[^\n"']+""")
+_UNMISTAKABLE = re.compile(
+    r"(?<=://)(?:[^/\s:@]+:(?!\d+/)\S*|[^/\s@]+)(?=@)"  # user:password in a URL
+    r"|(?<=Bearer )[\w.~+/=-]{8,}|(?<= -u )\S+:\S+"
+    r"|(?<![\w/-])(?:sk-[\w-]{16,}|(?:hf|ghp|gsk)_[A-Za-z0-9]{20,}|AIza[\w-]{30,})"  # providers' key formats
+)
+
+
+def _words(name: object) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", str(name)).strip("_").lower()
+
+
+def is_secret(name: object, value: Any) -> bool:
+    """Under a doubtful name only text counts, so `max_tokens: 512` does not."""
+    if value is None or value == "" or isinstance(value, bool):
+        return False
+    texts = value if isinstance(value, list) else [value]
+    is_text = any(isinstance(each, str) and not each.isdigit() for each in texts)
+    return bool(_SURELY_SECRET.search(_words(name)) or (is_text and _MAYBE_SECRET.search(_words(name))))
+
+
+def without_secrets(value: Any, in_kwargs: bool = False, hide: Callable[[str, Any], str] = lambda *_: HIDDEN) -> Any:
+    """A copy of settings, nested or by dotted key. Names count only among a script's kwargs, since ours hold none."""
+    if isinstance(value, Mapping):
+        copy = {}
+        for key, item in value.items():
+            name = value.get("name", key) if key == "value" else key  # as in {name: Authorization, value: X}
+            if in_kwargs and is_secret(name, item):
+                copy[key] = hide(name, item)
+            else:
+                copy[key] = without_secrets(item, in_kwargs or str(key).endswith(("kwargs", "override_config")), hide)
+        return copy
+    if isinstance(value, list | tuple):
+        return [
+            HIDDEN if in_kwargs and _follows_its_name(value, index) else without_secrets(item, in_kwargs, hide)
+            for index, item in enumerate(value)
+        ]
+    return scrubbed(value, by_name=in_kwargs) if isinstance(value, str) else value
+
+
+def comparable(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Kwargs in a form that differs if `metric_key` does, and not if `api_key` does. 16 bits give no secret away."""
+
+    def hide(name: str, item: Any) -> str:
+        return HIDDEN if _is_credential(name, str(item)) else f"{zlib.crc32(ascii(item).encode()) % 2**16}"
+
+    return without_secrets(kwargs, in_kwargs=True, hide=hide)
+
+
+def _is_credential(name: str, text: str) -> bool:
+    """Beyond doubt."""
+    return bool(_SURELY_SECRET.search(_words(name))) or (len(text) >= _LONG and is_secret(name, text))
+
+
+def _follows_its_name(items: list[Any] | tuple[Any, ...], index: int) -> bool:
+    """As X does in `["Authorization", X]` and in `["judge", "--api-key", X]`."""
+    name = items[index - 1] if index else None
+    is_name = isinstance(name, str) and re.fullmatch(r"[\w-]+", name) and (len(items) == 2 or name.startswith("--"))
+    return bool(is_name) and is_secret(name, items[index])
+
+
+def scrubbed(text: str, by_name: bool = True) -> str:
+    """A text without the credentials inside it, as in a URL, a header, JSON or a command line."""
+    for name, secret in os.environ.items():  # `${oc.env:JUDGE_TOKEN}` may stand under any key
+        if len(secret) >= 8 and secret in text and name != "PWD" and _is_credential(name, secret):
+            text = text.replace(secret, HIDDEN)
+    text = _UNMISTAKABLE.sub(HIDDEN, text)
+    for named in reversed(list(_NAMED_VALUE.finditer(text))) if by_name else ():
+        is_assigned = named[2].strip() or named[1].startswith("--")
+        pattern = _HEADER_VALUE if named[1].lower() in ("authorization", "cookie") else _VALUE
+        if is_assigned and (value := pattern.match(text, named.end())) and is_secret(named[1], value[0]):
+            text = text[: value.start()] + HIDDEN + text[value.end() :]
+    return text
+
+
+def scrubbed_argument(argument: str) -> str:
+    """One word of a command line, such as `worker.agent.kwargs.password=X`."""
+    key, equals, text = argument.partition("=")
+    try:
+        value = yaml.safe_load(text)
+    except yaml.YAMLError:
+        return key + equals + scrubbed(text)
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return scrubbed(argument, by_name=False) if without_secrets(value) == value else f"{key}={HIDDEN}"

@@ -1,0 +1,104 @@
+"""Warnings about a config that can run: keys without effect, and settings that seldom do what was meant."""
+
+import re
+from collections.abc import Iterator
+
+from easyr1.config.checks import trained_models
+from easyr1.config.fields import changed_keys
+from easyr1.config.schema import ESTIMATORS, LOSSES, Config, TrainedModelConfig
+
+_VALIDATION_KEYS = r"trainer\.val_(freq|generations_to_log)|data\.val_batch_size|.*\.val_override_config\..*"
+_DIVIDE_BY_DEVIATION = ("grpo", "grpo_passk", "ema_grpo", "multi_step_grpo")
+
+
+def unused_keys(config: Config) -> list[str]:
+    """Notes on keys that were set, and that the rest of the config leaves without effect."""
+    algorithm, actor = config.algorithm, config.worker.actor
+    custom_loss, custom_estimator = actor.loss_type not in LOSSES, algorithm.adv_estimator not in ESTIMATORS
+    discounts = algorithm.adv_estimator in ("gae", "reinforce_plus_plus") or custom_estimator
+    webrl, has_critic = algorithm.adv_estimator == "webrl", algorithm.adv_estimator in ("gae", "webrl")
+    agent, scored = config.worker.agent, config.worker.reward.reward_function
+    cases = (
+        (r"synchronizer\..*|worker\.rollout\.engine_num", config.worker.hybrid_engine, "worker.hybrid_engine is true"),
+        (r"worker\.agent\..*", not agent.enabled, "there is no environment or workflow"),
+        (r"worker\.agent\.history", agent.workflow, "a workflow builds its own prompts"),
+        (r"worker\.agent\.tool_call_parser", agent.environment, "an environment parses its own actions"),
+        (r"worker\.reward\.(reward_.*|num_cpus|timeout)", agent.enabled and not scored, "the agent gives the reward"),
+        (r"algorithm\.multi_step\..*", algorithm.adv_estimator != "multi_step_grpo", "the estimator is another"),
+        (r"algorithm\.rlsd\..*", not algorithm.rlsd.enable, "rlsd.enable is false"),
+        (r"algorithm\.sdar\..*", not algorithm.sdar.enable, "sdar.enable is false"),
+        (r".*\.skill_all", not (algorithm.rlsd.skills_dir or algorithm.sdar.skills_dir), "there is no skills_dir"),
+        (r"worker\.critic\..*", not has_critic, "there is no critic"),
+        (r"algorithm\.lam|trainer\.critic_warmup", algorithm.adv_estimator != "gae", "the estimator is not gae"),
+        (r"algorithm\.webrl\..*", not webrl, "the estimator is not webrl"),
+        (r".*\.(clip_ratio_.*|cliprange_value|critic\.loss_avg_mode)", webrl, "webrl has losses of its own"),
+        (r"algorithm\.gamma", not discounts, f"{algorithm.adv_estimator} does not discount"),
+        (r"algorithm\.(use_)?kl_.*|worker\.ref\..*", not config.uses_kl, "KL is off"),
+        (r"worker\.ref\..*", config.uses_kl and actor.model.lora.rank, "LoRA's reference is the actor itself"),
+        (r"algorithm\.kl_type", config.uses_kl and algorithm.use_kl_loss, "the KL loss has a fixed weight"),
+        (r"algorithm\.kl_(horizon|target)", config.uses_kl and algorithm.kl_type == "fixed", "kl_type is fixed"),
+        (r"algorithm\.filter_.*", not algorithm.online_filtering, "online_filtering is off"),
+        (r"algorithm\.importance_cap", not config.corrects_for_engine, "importance_correction is off"),
+        (r"worker\.actor\.tau_.*", actor.loss_type != "sapo" and not custom_loss, "the loss is not sapo"),
+        (r"worker\.actor\.clip_.*", actor.loss_type == "sapo", "sapo does not clip"),
+        (r"worker\.actor\.compile_layers", config.compiles_layers and not actor.padding_free, "padding_free is off"),
+        *(case for role, each in trained_models(config).items() for case in _unused_of_model(role, each)),
+        (r"worker\.offload_interval", not config.asks_for_offloading, "no `offload` key is true"),
+        (r".*\.offload\..*", config.offload_interval == "never", "worker.offload_interval is never"),
+        (r".*\.fsdp\.use_orig_params", True, "FSDP2 always uses the original parameters"),
+        (r".*\.fsdp\.mp_buffer_dtype", True, "rounding buffers would shift the rotary positions"),
+        (_VALIDATION_KEYS, not any(config.data.val_files), "data.val_files is empty"),
+        (r"trainer\.total_epochs", config.trainer.max_steps, "trainer.max_steps is set"),
+    )
+    notes = [no_effect(config, pattern, reason) for pattern, applies, reason in cases if applies]
+    return [note for note in notes if note]
+
+
+def _unused_of_model(role: str, settings: TrainedModelConfig) -> Iterator[tuple[str, object, str]]:
+    model, optim = settings.model, settings.optim
+    trains_tower = not model.freeze_vision_tower and not model.lora.rank  # an adapter may leave the tower out
+    for pattern, applies, reason in (
+        (r"model\.lora\..*", not model.lora.rank, "lora.rank is 0"),
+        (r"model\.checkpointed_layers", not model.enable_gradient_checkpointing, "gradient checkpointing is off"),
+        (r"model\.vision_cache_gb", trains_tower, "freeze_vision_tower is false"),
+        (r"model\.vision_cache_gb", not trains_tower and not settings.padding_free, "padding_free is off"),
+        (r"optim\.min_lr_ratio", optim.lr_scheduler_type == "constant", "the rate is constant"),
+        (r"optim\.lr_warmup_ratio", optim.lr_warmup_steps is not None, "lr_warmup_steps is set"),
+        (r"max_tokens_per_pack", not settings.dynamic_batching, "dynamic_batching is off"),
+        (
+            r"micro_batch_size_.*",
+            settings.dynamic_batching and settings.max_tokens_per_pack,
+            "max_tokens_per_pack is set",
+        ),
+    ):
+        yield rf"worker\.{role}\.{pattern}", applies, reason
+
+
+def doubtful_settings(config: Config) -> Iterator[str]:
+    """They run as they do in EasyR1, so that its results can be reproduced."""
+    algorithm, actor = config.algorithm, config.worker.actor
+    if config.trainer.val_only:
+        return
+    if actor.fsdp.torch_dtype in ("bf16", "fp16") and actor.optim.strategy == "adamw" and not actor.model.lora.rank:
+        yield (
+            "Half-precision weights round small updates away. Set worker.actor.optim.strategy=adamw_bf16, which "
+            "carries the rounding error over, or unset worker.actor.fsdp.torch_dtype."
+        )
+    if config.uses_kl and algorithm.use_kl_loss and algorithm.kl_penalty == "kl":
+        yield (
+            "As a loss, algorithm.kl_penalty=kl has an expected gradient of zero, so it does not hold the model near "
+            "its reference. Set algorithm.kl_penalty=low_var_kl."
+        )
+    if config.uses_kl and not algorithm.use_kl_loss and algorithm.adv_estimator in _DIVIDE_BY_DEVIATION:
+        yield (
+            f"KL is subtracted from the reward, and {algorithm.adv_estimator} divides by the rewards' deviation. In a "
+            "group whose scores tie, that scales KL noise up to full-size advantages. Set algorithm.use_kl_loss=true "
+            "with algorithm.kl_penalty=low_var_kl, or algorithm.disable_kl=true."
+        )
+    if config.data.train_batch_size and not config.worker.agent.enabled:
+        yield "data.train_batch_size counts responses here. verl's key of that name is data.rollout_batch_size."
+
+
+def no_effect(config: Config, pattern: str, reason: str) -> str | None:
+    keys = [key for key in changed_keys(config) if re.fullmatch(pattern, key)]
+    return f"No effect, since {reason}: {', '.join(keys)}." if keys else None

@@ -1,0 +1,32 @@
+"""Columns inside columns, such as verl's `reward_model.ground_truth`."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from easyr1.data.text_tables import JSON, Row
+
+
+def with_nested(row: Row, columns: Iterable[str]) -> Row:
+    """The row, with each dotted column that it holds in nested form also under that name."""
+    for column in columns:
+        if "." in column and column not in row:
+            *outer, name = column.split(".")
+            fields = row
+            for each in outer:
+                fields = _fields(fields.get(each))
+            if name in fields:
+                row = row | {column: fields[name]}
+    return row
+
+
+def column_names(row: Row) -> list[str]:
+    """The nested ones too, for a hint about a column that is missing."""
+    return [*row, *(f"{name}.{inner}" for name, cell in row.items() if isinstance(cell, dict) for inner in cell)]
+
+
+def _fields(cell: Any) -> Row:
+    if isinstance(cell, str) and cell.startswith("{"):  # as a CSV holds it
+        with suppress(ValueError):
+            return JSON.decode(cell)
+    return cell if isinstance(cell, dict) else {}

@@ -1,0 +1,53 @@
+"""Which of a folder's tables belong to which split, by the words in their paths."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from easyr1.messages import UserError, warn_once
+
+_SPLIT_OF = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+    **{name: name for name in ("testmini", "testdev", "minival")},
+}
+_ALSO_IN_TITLES = {"dev", "testing", "eval", "evaluation"}  # as in `code_eval_train.jsonl`
+_OF_SHARDS = {"", "of", "part", "shard", "data", "set"}
+
+
+def split_of(relative: Path) -> str | None:
+    """One split at most. A name that says nothing else wins, then a word with no other use, then the first."""
+    found = []
+    for name in (*relative.parts[:-1], relative.name.removesuffix(".gz").rpartition(".")[0]):
+        words = [word for word in re.split(r"[^a-z]+", name.lower()) if word not in _OF_SHARDS]
+        found += [(len(words) > 1, word in _ALSO_IN_TITLES, word) for word in words if word in _SPLIT_OF]
+    return _SPLIT_OF[min(found, key=lambda each: each[:2])[2]] if found else None
+
+
+def default_split(names: Collection[str], for_validation: bool) -> str:
+    """Of a folder's or a Hub dataset's splits, the one that an entry without `@split` means."""
+    if for_validation:
+        for wanted in ("validation", "test"):
+            if name := next((name for name in names if _SPLIT_OF.get(name) == wanted), None):
+                return name
+    return "train"
+
+
+def files_of_split(folder: Path, files: list[Path], split: str, for_validation: bool) -> list[Path]:
+    splits: dict[str | None, list[Path]] = {}
+    for file in files:
+        splits.setdefault(split_of(file.relative_to(folder)), []).append(file)
+    if unnamed := splits.pop(None, None):
+        splits.setdefault("train", unnamed)
+    names = [name for name in dict.fromkeys(_SPLIT_OF.values()) if name in splits]
+    if not split and len(names) == 1:
+        split = names[0]
+        if split != "train" and not for_validation:
+            warn_once(f"{folder} holds only a {split} split, and the run trains on it. If that is meant, add @{split}.")
+    split = _SPLIT_OF.get(split, split) or default_split(names, for_validation)
+    named = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
+    by_own_name = [] if split in _SPLIT_OF else [file for file in files if named.search(str(file.relative_to(folder)))]
+    if chosen := splits.get(split) or by_own_name:
+        return chosen
+    raise UserError(f"{folder} has no split {split!r}. Add one of {', '.join('@' + name for name in names)}")

@@ -1,0 +1,62 @@
+"""What a run is, by its model, data and settings, and whether it may go on from a checkpoint."""
+
+from pathlib import Path
+
+import numpy as np
+
+from easyr1.checkpoint.description import model_fingerprint
+from easyr1.config.schema import Config
+from easyr1.data.dataset import Datasets
+from easyr1.messages import UserError
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.models.source import local_folder
+from easyr1.training import resuming
+from easyr1.training.resuming import Start
+from easyr1.training.settings import Settings
+
+
+def count_steps(config: Config, rows: int) -> int:
+    data = config.data
+    if rows < data.rollout_batch_size:
+        raise UserError(
+            f"data.rollout_batch_size is {data.rollout_batch_size}, but only {rows} training rows are usable. Lower "
+            "it, and worker.actor.global_batch_size with it."
+        )
+    whole_rounds = rows - rows % (data.mini_rollout_batch_size or 1)
+    return config.trainer.max_steps or config.trainer.total_epochs * max(1, whole_rounds // data.rollout_batch_size)
+
+
+class RunRecord:
+    """What every checkpoint says about the run that wrote it."""
+
+    def __init__(self, config: Config, prompt_format: PromptFormat, datasets: Datasets, start: Start | None) -> None:
+        """Raises if the run cannot go on from `start`."""
+        self.config, self.sets = config, datasets.by_name
+        if start:
+            resuming.restore_data_order(start, datasets)
+        self.fingerprints = {"model": model_fingerprint(local_folder(config.worker.actor.model.model_path))}
+        self.total_steps = 0
+        if not config.trainer.val_only:
+            self.fingerprints["data"] = datasets.train.fingerprint
+            self.total_steps = count_steps(config, len(datasets.train))
+        self.settings = Settings.of(config, datasets, prompt_format, self.fingerprints["model"])
+        self.check(start)
+
+    def check(self, start: Start | None) -> None:
+        if start:
+            resuming.compare(self.config, start, self.settings, self.fingerprints, self.total_steps)
+        self.history = resuming.settings_history(start)
+        inherited = start.state.get("origin") if start and start.in_place else None
+        self.origin = self.config.trainer.load_checkpoint_path or inherited  # the last checkpoint that was named
+
+    def state_dict(self) -> dict[str, object]:
+        return {
+            "fingerprints": self.fingerprints,
+            "sets": [[name, tasks.fingerprint] for name, tasks in self.sets.items()],
+            "settings": vars(self.settings),
+            "settings_history": self.history,
+            "origin": self.origin,
+        }
+
+    def write_rows(self, checkpoint: Path) -> None:
+        np.savez(checkpoint / resuming.ROWS_FILE, *(tasks.row_digests for tasks in self.sets.values()))

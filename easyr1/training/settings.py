@@ -1,0 +1,160 @@
+"""A run's settings as its checkpoints record them, and what has changed between two such records."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from easyr1.checkpoint.description import model_fingerprint, read_description
+from easyr1.checkpoint.run_folder import Checkpoint
+from easyr1.config.credentials import comparable, without_secrets
+from easyr1.config.fields import leaves
+from easyr1.config.on_resume import CHANGE_OF, Change
+from easyr1.config.schema import Config
+from easyr1.data.dataset import Datasets
+from easyr1.models.prompt_format import PromptFormat
+from easyr1.models.source import local_folder
+from easyr1.plugins import split_spec
+from easyr1.tracking.files import plain
+from easyr1.tracking.history import CONFIG_FILE, flatten
+
+# Keys that name files. A file may move, so these are compared by what they hold.
+_SCRIPTS = ("row_transform", "adv_estimator", "loss_type", "proposer", "reward_function", "environment", "workflow")
+_OTHER_FILES = ("format_prompt", "override_chat_template", "hint_template", "skills_dir", "replay_files")
+_BESIDE_WEIGHTS = re.compile("max_position_embeddings|dropout|use_cache|(bos|eos|pad)_token_id|attn_implementation")
+_BY_FINGERPRINT = ("train_files", "model_path", "tokenizer_path")
+_PATHS = (*_SCRIPTS, *_OTHER_FILES, *_BY_FINGERPRINT, "val_files")
+
+
+@dataclass(frozen=True)
+class Settings:
+    values: dict[str, Any]  # by dotted key, without credentials
+    contents: dict[str, str]  # a hash of what a key's files hold, or of kwargs that `values` shows only in part
+
+    @classmethod
+    def of(cls, config: Config, datasets: Datasets, prompt_format: PromptFormat, model: str) -> "Settings":
+        """`model` is the base model's fingerprint."""
+        values = without_secrets(plain({key: value for key, _, value in leaves(config)}))
+        contents = {key: _hash_of_files(key, value) for key, _, value in leaves(config) if _names_files(key, value)}
+        kwargs = ((key, value) for key, _, value in leaves(config) if key.endswith("kwargs"))
+        contents |= {key: _hash(comparable(plain(value))) for key, value in kwargs}
+        contents["data.train_files"] = datasets.train.fingerprint
+        contents["data.val_files"] = _hash(sorted(each.fingerprint for each in datasets.validation.values()))
+        contents["worker.actor.model.model_path"] = model
+        vocabulary = _hash(sorted(prompt_format.tokenizer.get_vocab().items()))
+        contents |= dict.fromkeys(
+            ["worker.actor.model.tokenizer_path", "worker.critic.model.tokenizer_path"], vocabulary
+        )
+        if config.uses_critic:
+            critic = local_folder(config.worker.critic.model.model_path)
+            contents["worker.critic.model.model_path"] = model_fingerprint(critic)
+        return cls(values, contents)
+
+    @classmethod
+    def recorded_in(cls, checkpoint: Checkpoint) -> "Settings":
+        """Version 0.1 recorded none there. Then its run's config file and the model's description tell most."""
+        state = checkpoint.state or {}
+        if "settings" in state or checkpoint.state is None:
+            return cls(**state.get("settings", {"values": {}, "contents": {}}))
+        values: dict[str, Any] = {}
+        with suppress(OSError, ValueError):
+            stored = json.loads((checkpoint.path.parent / CONFIG_FILE).read_bytes())
+            values = {key: value for key in CHANGE_OF for value in _look_up(stored, key)}
+        for role in ("actor", "critic"):
+            if role == "actor" or (checkpoint.path / role / "description.json").exists():
+                description = read_description(checkpoint.path / role)
+                model = {f"lora.{name}": value for name, value in (description.lora or {"rank": 0}).items()}
+                model["override_config"] = description.override_config
+                values |= {f"worker.{role}.model.{name}": value for name, value in model.items()}
+        # Without their contents, these paths could not tell a moved file from another.
+        values = {key: value for key, value in values.items() if not key.endswith(_BY_FINGERPRINT)}
+        return cls(without_secrets(values) | {"data.control_tokens_as_text": False}, {})
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    old: Any
+    new: Any
+    kind: Change
+
+    def __str__(self) -> str:
+        if self.old == self.new:
+            return f"{self.key}: {_shown(self.new)} has been edited"
+        return f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}"
+
+
+def differences(old: Settings, new: Settings, has_critic: bool) -> list[Difference]:
+    """Those that are not harmless. `has_critic` says that the checkpoint holds one."""
+    keeps_critic = has_critic and new.values["algorithm.adv_estimator"] in ("gae", "webrl")
+    found = []
+    for key, kind in CHANGE_OF.items():
+        if kind is Change.HARMLESS or key not in old.values or _is_same(key, old, new):
+            continue
+        if key.startswith("worker.critic.") and not keeps_critic:
+            continue
+        section, in_lora, _ = key.rpartition(".lora.")
+        both_adapt = all(each.values.get(f"{section}.lora.rank") for each in (old, new))
+        if in_lora and not both_adapt and not key.endswith(".rank"):
+            continue
+        if key == "algorithm.adv_estimator" and keeps_critic:  # one critic predicts returns, and the other logits
+            kind = Change.TENSORS
+        if key.endswith("override_config") and _architecture(old.values[key]) == _architecture(new.values[key]):
+            kind = Change.SCORES
+        found.append(Difference(key, old.values[key], new.values[key], kind))
+    return found
+
+
+def _architecture(override_config: dict[str, Any]) -> dict[str, Any]:
+    """The fields that bear on what the weights compute."""
+    return {name: value for name, value in flatten(override_config).items() if not _BESIDE_WEIGHTS.search(name)}
+
+
+def _is_same(key: str, old: Settings, new: Settings) -> bool:
+    if key in old.contents and key in new.contents:
+        return old.contents[key] == new.contents[key]
+    before, now = old.values[key], new.values[key]
+    if key.endswith(_PATHS) and not old.contents:
+        return _file_names(before) == _file_names(now)
+    return sorted(before) == sorted(now) if key.endswith("target_modules") else before == now
+
+
+def _file_names(value: Any) -> list[str]:
+    paths = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return [Path(path).name for path in paths if path]
+
+
+def _look_up(nested: Any, key: str) -> list[Any]:
+    """The value, in a list that is empty if there is none."""
+    for name in key.split("."):
+        if not isinstance(nested, dict) or name not in nested:
+            return []
+        nested = nested[name]
+    return [nested]
+
+
+def _names_files(key: str, value: Any) -> bool:
+    return bool(value) and (key.endswith(_OTHER_FILES) or (key.endswith(_SCRIPTS) and ":" in value))
+
+
+def _hash_of_files(key: str, value: str | list[str]) -> str:
+    function = ""
+    if isinstance(value, str) and key.endswith(_SCRIPTS):
+        value, function = split_spec(value)
+    roots = [Path(each).expanduser() for each in (value if isinstance(value, list) else [value])]
+    files = [
+        file for root in roots for file in (sorted(root.rglob("*")) if root.is_dir() else [root]) if file.is_file()
+    ]
+    return _hash([function, *(xxhash.xxh3_128_hexdigest(file.read_bytes().replace(b"\r\n", b"\n")) for file in files)])
+
+
+def _hash(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
