@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from easyr1.config.checks import trained_models
-from easyr1.config.fields import changed_keys
+from easyr1.config.credentials import HIDDEN
+from easyr1.config.fields import changed_keys, leaves
 from easyr1.config.schema import ESTIMATORS, LOSSES, Config, TrainedModelConfig
 
 _VALIDATION_KEYS = r"trainer\.val_(freq|generations_to_log)|data\.val_batch_size|.*\.val_override_config\..*"
@@ -75,8 +76,11 @@ def _unused_of_model(role: str, settings: TrainedModelConfig) -> Iterator[tuple[
 
 
 def doubtful_settings(config: Config) -> Iterator[str]:
-    """They run as they do in EasyR1, so that its results can be reproduced."""
+    """These run as given, so that EasyR1's results can be reproduced."""
     algorithm, actor = config.algorithm, config.worker.actor
+    for key, _, value in leaves(config):
+        if key.endswith("kwargs") and HIDDEN in str(value):  # copied from a record, or from the command that resumes
+            yield f"{key} holds {HIDDEN} in the place of a credential. Give the credential again."
     if config.trainer.val_only:
         return
     if actor.fsdp.torch_dtype in ("bf16", "fp16") and actor.optim.strategy == "adamw" and not actor.model.lora.rank:

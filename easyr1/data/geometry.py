@@ -28,6 +28,7 @@ class Plan:
     ref: MediaRef
     stored_frames: int = 1
     stored_fps: float = 0.0
+    stored_seconds: float | None = None  # a file's length. A frame list's follows from its frames.
 
     def with_frames(self, count: int) -> "Plan":
         """`count` frames, evenly spaced from the first to the last."""
@@ -36,7 +37,7 @@ class Plan:
         if isinstance(self.ref.source, FrameList) and count > span:  # padding carries the list's clock on
             indices, span = np.arange(count, dtype=float), count
         times = tuple((indices / self.stored_fps).tolist())
-        shape = MediaShape("video", self.ref.shape.size, times, span / self.stored_fps)
+        shape = MediaShape("video", self.ref.shape.size, times, self.stored_seconds or span / self.stored_fps)
         return replace(self, ref=replace(self.ref, shape=shape))
 
 
@@ -72,7 +73,7 @@ def plan_medium(
     size = limit_size(first.size, config.resize_size, min_pixels, min(most, max_pixels or most))
     source = FrameList(tuple(header.blob for header in headers), fps) if mention.is_frame_list else first.blob
     ref = MediaRef(source, first.size, MediaShape("video", prompt_format.fit("video", size, row_has_video)))
-    return Plan(ref, stored, stored_fps).with_frames(count)
+    return Plan(ref, stored, stored_fps, None if mention.is_frame_list else first.seconds).with_frames(count)
 
 
 def limit_size(size: Size, shorter_side: int | None, min_pixels: int | None, max_pixels: float | None) -> Size:

@@ -23,7 +23,7 @@ from easyr1.records import Size
 
 _SAMPLE_BYTES = 4096
 _SLOW_SECONDS = 0.001
-_ENTRY_LENGTH = 9  # version 0.1 cached 8 values, and measured some clips wrongly
+_ENTRY_LENGTH = 10  # version 0.1 cached 8 values, and measured some clips wrongly
 
 
 class Header(NamedTuple):
@@ -32,6 +32,7 @@ class Header(NamedTuple):
     size: Size
     frames: int
     fps: float
+    seconds: float
 
 
 class Request(NamedTuple):
@@ -91,10 +92,10 @@ class HeaderReader:
             except Exception as error:  # decoders raise all kinds on damaged files
                 return BadRow(f"cannot read {blob}: {reason(error)}")
             self._known[key], self._changed = entry, True
-        signature, width, height, frames, fps, is_cut = entry[3:]
+        signature, width, height, frames, fps, seconds, is_cut = entry[3:]
         if is_cut:
             warn_of_short_clip(str(blob))
-        return Header(blob, signature, Size(width, height), frames, fps)
+        return Header(blob, signature, Size(width, height), frames, fps, seconds)
 
     def _find(self, request: Request) -> tuple[Blob, os.stat_result]:
         place = request.place
@@ -139,7 +140,7 @@ def _spellings(path: str) -> Iterable[str]:
     yield from dict.fromkeys([tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy)])
 
 
-def _probe(blob: Blob, is_video: bool) -> tuple[str, int, int, int, float, bool]:
+def _probe(blob: Blob, is_video: bool) -> tuple[str, int, int, int, float, float, bool]:
     with blob.open() as file:
         sample = file.read(_SAMPLE_BYTES)
         length = file.seek(0, os.SEEK_END)
@@ -148,8 +149,8 @@ def _probe(blob: Blob, is_video: bool) -> tuple[str, int, int, int, float, bool]
     if not length:
         raise BadRow("it is empty")
     if not is_video:
-        return signature, *read_size(blob), 1, 0.0, False
+        return signature, *read_size(blob), 1, 0.0, 0.0, False
     from easyr1.data.videos import read_header
 
-    size, frames, fps, is_cut = read_header(blob)
-    return signature, *size, frames, fps, is_cut
+    clip = read_header(blob)
+    return signature, *clip.size, clip.frames, clip.fps, clip.seconds, clip.is_cut

@@ -46,6 +46,7 @@ class ClipHeader(NamedTuple):
     size: Size  # as it is displayed
     frames: int
     fps: float  # their mean rate
+    seconds: float
     is_cut: bool = False  # it ends well before the length that it states
 
 
@@ -66,7 +67,7 @@ def read_header(blob: Blob) -> ClipHeader:
             # A clip that was cut without re-encoding counts frames that it never shows.
             frames = max(1, min(stream.frames, round(stream.duration * stream.time_base * rate)))
             if _last_second(container, stream) < frames / rate + _SLACK:
-                return ClipHeader(size, frames, rate)
+                return ClipHeader(size, frames, rate, frames / rate)
     return ClipHeader(size, *_count_frames(blob, rate))
 
 
@@ -78,7 +79,7 @@ def _last_second(container: InputContainer, stream: av.VideoStream) -> float:
     return float((max(ticks, default=0) - (stream.start_time or 0)) * (stream.time_base or 0))
 
 
-def _count_frames(blob: Blob, stated_rate: float) -> tuple[int, float, bool]:
+def _count_frames(blob: Blob, stated_rate: float) -> tuple[int, float, float, bool]:
     """For a header with no count, as in WebM, or a variable rate, whose length it may misstate. Nothing is decoded."""
     with _open(blob) as (container, stream):
         ticks, end = [], 0.0
@@ -91,8 +92,11 @@ def _count_frames(blob: Blob, stated_rate: float) -> tuple[int, float, bool]:
         known = [tick for tick in ticks if tick is not None]
         span = float((max(known) - min(known)) * stream.time_base) if known and stream.time_base else 0.0
     if not span or abs(span - (len(ticks) - 1) / stated_rate) < _EARLY:
-        return max(1, len(ticks)), stated_rate, is_cut
-    return len(ticks), (len(ticks) - 1) / span, is_cut
+        return max(1, len(ticks)), stated_rate, max(1, len(ticks)) / stated_rate, is_cut
+    rate = (len(ticks) - 1) / span
+    # The last frame lasts as long as the others do on average, unless long pauses have made that average.
+    seconds = len(ticks) / rate if 1 / rate <= _SLACK else span + min(1 / rate, 1 / stated_rate)
+    return len(ticks), rate, seconds, is_cut
 
 
 def read_frames(blob: Blob, times: Sequence[float], deadline: float = math.inf) -> Iterator[Image.Image]:

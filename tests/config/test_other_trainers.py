@@ -140,6 +140,7 @@ def test_curly_quotes(load):
         (["trainer={max_steps: 3, total_epochs: 2}"], "is set: trainer.total_epochs"),
         (["algorithm.adv_estimator=gae", "worker.critic.model.lora.alpha=8"], "is 0: worker.critic.model.lora.alpha"),
         (["algorithm={disable_kl: false, use_kl_loss: true}"], "Set algorithm.kl_penalty=low_var_kl"),
+        (["worker.reward.reward_function_kwargs.api_key=(hidden)"], "Give the credential again"),
         (["algorithm.disable_kl=false"], "scales KL noise up"),
         (["data.train_batch_size=8", "trainer.max_steps=1"], "verl's key of that name is data.rollout_batch_size"),
         (["algorithm={disable_kl: false, use_kl_loss: true, kl_penalty: low_var_kl}"], ""),

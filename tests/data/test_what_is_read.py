@@ -231,6 +231,7 @@ def test_a_matroska_file_that_was_cut_off_is_named(load, caplog):
 def test_a_last_frame_that_comes_late(prompt_of):
     write_clip("a.mp4", 8, milliseconds=[*range(0, 700, 100), 60_000])
     medium = prompt_of({"prompt": "<video>", "videos": "a.mp4"}).media[0]
+    assert medium.shape.duration == pytest.approx(60, abs=0.2)
     assert medium.shape.timestamps[-1] == pytest.approx(60) and frame_numbers(medium.pixels.get())[-1] == 7
 
 

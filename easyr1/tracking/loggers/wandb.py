@@ -2,9 +2,9 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import wandb
 
@@ -26,7 +26,7 @@ class WandbLogger(Logger):
             mode = "offline"
             warn_once(f"wandb has no API key (set WANDB_API_KEY, or run `wandb login`), {offline_advice}")
 
-        @mock.patch.object(sys, "argv", list(map(scrubbed_argument, sys.argv)))  # wandb records the command line
+        @_scrubbed_command_line()
         def start(mode: Any) -> Any:
             return wandb.init(
                 project=run.project,
@@ -68,3 +68,13 @@ class WandbLogger(Logger):
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
+
+
+@contextmanager
+def _scrubbed_command_line() -> Iterator[None]:
+    """wandb records `sys.argv`."""
+    arguments, sys.argv = sys.argv, [scrubbed_argument(each) for each in sys.argv]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
