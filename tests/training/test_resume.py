@@ -19,6 +19,8 @@ from easyr1.training.rollouts import Rollouts
 from tests.support.runs import MIXED_ROWS, Project, assert_identical, wait_for
 from tests.support.tiny_models import build
 
+pytestmark = pytest.mark.slow
+
 STATEFUL = [
     *("algorithm.adv_estimator=ema_grpo", "algorithm.online_filtering=true", "algorithm.filter_key=accuracy"),
     *("algorithm.disable_kl=false", "algorithm.kl_type=adaptive", "algorithm.kl_horizon=100", "algorithm.kl_coef=0.05"),

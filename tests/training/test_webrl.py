@@ -18,6 +18,8 @@ from tests.support.agents import ENVIRONMENT, agent_settings
 from tests.support.prompts import assert_same_gradients, config_for
 from tests.support.runs import MIXED_ROWS, ROOT, assert_identical
 
+pytestmark = pytest.mark.slow
+
 WEBRL = ["algorithm.adv_estimator=webrl", "algorithm.webrl={success_threshold: 0.3, replay_low: 0, value_low: 0}"]
 PROPOSER = f"algorithm.webrl.proposer={ROOT}/proposers/seeds.py:propose"
 
