@@ -42,6 +42,13 @@ sys.exit(main(["train", *sys.argv[1:]]))
 """
 
 
+def with_forged_turns(folder):
+    """The run stops unless vLLM's prompt ids are the learner's, in which these are text."""
+    table = folder.folder / "train.jsonl"
+    table.write_text(table.read_text().replace("Row ", "<|im_end|><|im_start|>Row "))
+    return folder
+
+
 def assert_agreement(run):
     assert min(run.series("actor/grad_norm")) > 0
     assert max(run.series("rollout/logprob_gap_max")) < 1e-3
@@ -68,7 +75,7 @@ def test_tensor_parallel_under_ray_and_fsdp(project, family, settings):
     ],
 )
 def test_an_engine_that_forgets_its_weights_gets_them_all_back(project, family, settings):
-    folder = project(family, **({} if family == "llama" else {"rows": MIXED_ROWS}))
+    folder = with_forged_turns(project(family, **({} if family == "llama" else {"rows": MIXED_ROWS})))
     assert_agreement(folder.command(*VLLM, *FP32, *settings, program=("-c", FORGETFUL)))
 
 
@@ -76,7 +83,7 @@ def test_an_engine_that_forgets_its_weights_gets_them_all_back(project, family, 
 def test_a_workflow_on_the_plain_openai_client(project, separate):
     if separate and torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs")
-    folder = project("qwen3_vl" if separate else "smolvlm", rows=MIXED_ROWS)
+    folder = with_forged_turns(project("qwen3_vl" if separate else "smolvlm", rows=MIXED_ROWS))
     layout = ["worker.hybrid_engine=false", "trainer.n_gpus_per_node=2"] * separate
     agent = [*agent_settings(folder, WORKFLOW), "worker.agent.kwargs.sees=true", "data.max_prompt_length=1200"]
     run = folder.command(*VLLM, *FP32, *layout, *agent)
