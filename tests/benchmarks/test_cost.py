@@ -93,7 +93,7 @@ def test_forced_offloading_moves_state_once_a_step_and_behind_the_kernels(step):
 # The recipe's lower bound in seconds, launches and GB in collectives, and how many times this step's they are.
 HELD = {
     "reference": ((2.995, 16_942, 130.5), 2),
-    "old log-probs": ((2.262, 12_959, 98.6), 3),
+    "old log-probs": ((2.262, 12_959, 104.4), 3),  # a lone mini-batch fills its packs less well than three
     "update": ((9.786, 63_280, 614.2), 2),
 }
 
@@ -110,7 +110,8 @@ def test_the_host_waits_a_few_times_per_phase_and_mini_batch_and_never_per_pack(
 
 
 def test_long_video_waits_for_the_gpu_only_between_mini_batches(tmp_path):
-    """With Ulysses and a frozen tower. Depth changes no wait, so one layer will do."""
-    phases, _ = counted("count_step", RECIPES["long_video"].with_depth(1, 1), tmp_path)
+    """With Ulysses and a frozen tower. The waits depend on neither depth, compilation nor a mini-batch's size."""
+    smaller = ["data.rollout_batch_size=8", "worker.actor={global_batch_size: 4, compile_layers: false}"]
+    phases, _ = counted("count_step", RECIPES["long_video"].with_depth(1, 1), tmp_path, *smaller)
     assert (phases["old log-probs"].host_syncs, phases["update"].host_syncs) == (3, 10)
     assert phases["step"].unaligned_flops == 0

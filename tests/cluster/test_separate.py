@@ -111,8 +111,8 @@ def test_an_engine_that_freezes_before_a_sync_is_replaced(project, monkeypatch, 
 
 
 def test_a_fault_in_generation_leaves_the_workers_able_to_save(project, monkeypatch):
-    def out_of_memory(host):
-        host.worker.engine.step = lambda: torch.empty(2**55)
+    def out_of_memory(rank):
+        rank.host.worker.engine.step = lambda: torch.empty(2**55)
 
     folder, collect = project(), Sampler.collect
 
