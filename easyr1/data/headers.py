@@ -32,7 +32,7 @@ class Header(NamedTuple):
     size: Size
     frames: int
     fps: float
-    seconds: float
+    seconds: float | None = None  # if it does not follow from the frames and their rate
 
 
 class Request(NamedTuple):
