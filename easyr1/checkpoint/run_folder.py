@@ -108,7 +108,7 @@ class RunFolder:
 
     def require_writable(self) -> None:
         """Without writing anything."""
-        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        nearest = self._nearest_existing()
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UserError(f"Cannot write to {self.path}, because of {nearest}. Set trainer.save_checkpoint_path.")
 
@@ -116,7 +116,11 @@ class RunFolder:
         return list(step_folders(self.path))
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(next(path for path in (self.path, *self.path.parents) if path.exists())).free
+        return shutil.disk_usage(self._nearest_existing()).free
+
+    def _nearest_existing(self) -> Path:
+        """The folder itself, or before it is made, the closest path above it that exists."""
+        return next(path for path in (self.path, *self.path.parents) if path.exists())
 
     def newest_state(self) -> dict[str, Any]:
         """Of the newest checkpoint whose manifest can be read. Its other files are not verified."""

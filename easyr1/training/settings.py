@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from easyr1.checkpoint.description import model_fingerprint, read_description
+from easyr1.checkpoint.description import DESCRIPTION, model_fingerprint, read_description
 from easyr1.checkpoint.run_folder import Checkpoint
 from easyr1.config.credentials import comparable, without_secrets
 from easyr1.config.fields import leaves
@@ -65,7 +65,7 @@ class Settings:
             stored = json.loads((checkpoint.path.parent / CONFIG_FILE).read_bytes())
             values = {key: value for key in CHANGE_OF for value in _look_up(stored, key)}
         for role in ("actor", "critic"):
-            if role == "actor" or (checkpoint.path / role / "description.json").exists():
+            if role == "actor" or (checkpoint.path / role / DESCRIPTION).exists():
                 description = read_description(checkpoint.path / role)
                 model = {f"lora.{name}": value for name, value in (description.lora or {"rank": 0}).items()}
                 model["override_config"] = description.override_config
