@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from easyr1.data.lengths import prompt_length
 from easyr1.data.scan import RowProblem, Scanner, ScanResult
 from easyr1.data.validation_sets import validation_sets
 from easyr1.messages import UserError, log
+from easyr1.models.prompt_check import require_library_agrees
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import Task
 
@@ -142,6 +144,8 @@ def load_datasets(config: Config, prompt_format: PromptFormat) -> Datasets:
         if scanner.reader.template and columns:
             errors += scanner.reader.template.unknown_variables(columns)
     _raise_errors(errors, sets, data)
+    for kind, task in ChainMap(*(scan.first_with for scan in sets)).items():
+        require_library_agrees(prompt_format, task, kind)
     for scan in sets:
         _report(scan)
     _report_files(sets)

@@ -39,7 +39,7 @@ from easyr1.models.prompt_format import PromptFormat, UnusablePrompt
 from easyr1.models.replies import ReplyEncoder
 from easyr1.models.source import end_of_sequence_ids
 from easyr1.plugins import Plugin
-from easyr1.records import Demonstration, Message, Task
+from easyr1.records import Demonstration, MediaKind, Message, Task
 
 _CHUNK_ROWS = 1024  # rows whose media are probed together
 _SOURCE_COLUMNS = ("data_source", "problem_type")  # verl's and OneThinker's names for the datasets in a mixed table
@@ -77,6 +77,7 @@ class ScanResult:
     overlong: list[RowProblem] = field(default_factory=list)
     left_out: list[RowProblem] = field(default_factory=list)  # by the row transform
     beyond_positions: list[str] = field(default_factory=list)  # with a whole response, they pass the model's limit
+    first_with: dict[MediaKind, Task] = field(default_factory=dict)  # the first task that has each kind of medium
     columns: dict[str, None] = field(default_factory=dict)
     rows: int = 0
     thinned: int = 0  # rows whose clips lost frames to fit
@@ -276,6 +277,8 @@ class Scanner:
             result.beyond_positions.append(row.location)
         for source in task.sources:
             result.sources.setdefault(source, []).append(len(result.tasks))
+        for medium in media:
+            result.first_with.setdefault(medium.shape.kind, task)
         result.content.update(content)
         result.tasks.append(pickled)
         result.numbers.append(row.number)

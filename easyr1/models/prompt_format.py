@@ -12,7 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from jinja2 import TemplateError
+from packaging.version import Version
 from PIL.Image import Resampling
 from transformers.video_utils import VideoMetadata
 
@@ -25,7 +27,10 @@ from easyr1.records import MediaKind, MediaShape, Medium, Message, Prompt, Size
 _TICKS_PER_SECOND = 1000
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")  # of a chat template
 
-# How M-RoPE numbers a video and what follows it: as transformers does, or as Qwen2.5-VL's paper does.
+# The installed transformers, as (major, minor). How a video is written and numbered has changed between versions.
+TRANSFORMERS_VERSION = Version(transformers.__version__).release[:2]
+
+# How M-RoPE numbers a video and what follows it: as the installed transformers does, or as Qwen2.5-VL's paper does.
 PositionConvention = Literal["transformers", "paper"]
 
 
@@ -89,6 +94,10 @@ class PromptFormat:
     def serving(self, min_pixels: int | None, max_pixels: int | None) -> Serving:
         """By default the processor has no limits to set, and resizes an image once more."""
         return Serving({})
+
+    def processor_options(self, shape: MediaShape) -> dict[str, Any]:
+        """The options with which the model's processor takes a medium that `fit` has sized, and gives its tokens."""
+        return {}
 
     def expansion(self, shape: MediaShape) -> str:
         """The text that replaces a medium's placeholder."""

@@ -12,6 +12,9 @@ from easyr1.engines.transformers.embedded import EmbeddedEngine
 from easyr1.engines.transformers.sampling import Response, sample_tokens
 from easyr1.models.plain import continued_positions, padded_rows, run_model
 
+# What a forward pass calls its cache. From transformers 5.24 on it is the first, whatever the model.
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")
+
 
 class _Running(NamedTuple):
     """The request that is being generated."""
@@ -83,7 +86,7 @@ class PlainEngine(EmbeddedEngine):
             kept = [row for row, response in enumerate(live) if not response.done]
             if not kept:
                 break
-            cache_name = "cache_params" if "cache_params" in output else "past_key_values"
+            cache_name = next(name for name in _CACHE_NAMES if name in output)
             if index == 0 or len(kept) < len(live):  # copy the prompt's row for each response, or drop finished rows
                 output[cache_name].reorder_cache(cache_rows[kept])
             live, seeds = [live[row] for row in kept], seeds[kept]

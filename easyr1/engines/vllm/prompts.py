@@ -1,20 +1,15 @@
 """Prompts in the form that vLLM takes: token ids with unexpanded placeholders, and the media beside them.
 
-vLLM runs the model's processor and expands the placeholders by itself. A family needs a function here only if that
-processor must be given options to arrive at the learner's ids.
+vLLM runs the model's processor and expands the placeholders by itself.
 """
 
-from functools import singledispatch
 from typing import Any
 
 from PIL import Image
 
 from easyr1.engines.protocol import Request
 from easyr1.messages import PromptError
-from easyr1.models.families.gemma3 import Gemma3Format
-from easyr1.models.families.gemma4 import Gemma4Format
 from easyr1.models.families.internvl import InternVlFormat
-from easyr1.models.families.qwen_vl import QwenFormat
 from easyr1.models.families.smolvlm import SmolFormat
 from easyr1.models.prompt_format import PromptFormat, video_metadata
 from easyr1.records import Medium, Prompt
@@ -25,41 +20,12 @@ def vllm_prompt(prompt_format: PromptFormat, prompt: Prompt) -> dict[str, Any]:
     fields = {"prompt_token_ids": prompt_format.unexpanded_ids(prompt)}
     if not prompt.media:
         return fields
-    return fields | _media_fields(prompt_format, prompt.media)
-
-
-@singledispatch
-def _media_fields(prompt_format: PromptFormat, media: tuple[Medium, ...]) -> dict[str, Any]:
-    """The fields that carry a prompt's media, chosen by the format's class. By default, with no options."""
-    return _whole_media(media, {})
-
-
-@_media_fields.register
-def _qwen_fields(prompt_format: QwenFormat, media: tuple[Medium, ...]) -> dict[str, Any]:
-    """The media are already resized and sampled."""
-    return _whole_media(media, {"do_resize": False, "do_sample_frames": False})
-
-
-@_media_fields.register
-def _gemma3_fields(prompt_format: Gemma3Format, media: tuple[Medium, ...]) -> dict[str, Any]:
-    return _whole_media(media, {"do_pan_and_scan": False})
-
-
-@_media_fields.register
-def _gemma4_fields(prompt_format: Gemma4Format, media: tuple[Medium, ...]) -> dict[str, Any]:
-    return _whole_media(media, {"max_soft_tokens": prompt_format.budgets["image"]})
-
-
-@_media_fields.register
-def _smolvlm_fields(prompt_format: SmolFormat, media: tuple[Medium, ...]) -> dict[str, Any]:
-    """vLLM takes no video for SmolVLM."""
-    return _frames_as_images(media, prompt_format.processor_options(media[0].shape))
-
-
-@_media_fields.register
-def _internvl_fields(prompt_format: InternVlFormat, media: tuple[Medium, ...]) -> dict[str, Any]:
-    """vLLM would give a video's tokens another id than transformers does."""
-    return _frames_as_images(media, prompt_format.processor_options)
+    # One set of options serves all of a prompt's media. If there is an image, they are its.
+    shapes = [medium.shape for medium in prompt.media]
+    options = prompt_format.processor_options(next((shape for shape in shapes if shape.kind == "image"), shapes[0]))
+    # vLLM takes no video for SmolVLM. For InternVL it would give a video's tokens another id than transformers does.
+    as_images = isinstance(prompt_format, SmolFormat | InternVlFormat)
+    return fields | (_frames_as_images if as_images else _whole_media)(prompt.media, options)
 
 
 def _whole_media(media: tuple[Medium, ...], options: dict[str, Any]) -> dict[str, Any]:

@@ -38,6 +38,9 @@ class Gemma3Format(PromptFormat):
     def serving(self, min_pixels: int | None, max_pixels: int | None) -> Serving:
         return Serving({}, str(tuple(self.fit("image", Size(1, 1), False))), options={"do_pan_and_scan": False})
 
+    def processor_options(self, shape: MediaShape) -> dict[str, Any]:
+        return {"do_pan_and_scan": False}
+
     def expansion(self, shape: MediaShape) -> str:
         return self.processor.full_image_sequence
 

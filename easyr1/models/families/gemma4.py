@@ -63,6 +63,9 @@ class Gemma4Format(PromptFormat):
     def serving(self, min_pixels: int | None, max_pixels: int | None) -> Serving:
         return Serving({"max_soft_tokens": self.budgets["image"]}, options={})
 
+    def processor_options(self, shape: MediaShape) -> dict[str, Any]:
+        return {"max_soft_tokens": self.budgets[shape.kind]}
+
     def expansion(self, shape: MediaShape) -> str:
         features = self.placeholders[shape.kind] * int(np.prod(self.grid(shape)))
         picture = self.processor.boi_token + features + self.processor.eoi_token

@@ -19,6 +19,8 @@ from easyr1.records import MediaKind, MediaShape, Prompt
 class GlmFormat(Qwen3Format):
     """GLM-4V's format. A video is a series of images, each before its timestamp in text."""
 
+    drops_outer_marks = False
+
     def resized(self, height: int, width: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
         frames = self.frame_multiple  # the limits count an image once for each frame of a patch
         return smart_resize(frames, height, width, frames, self.token_side, min_pixels, max_pixels)

@@ -26,7 +26,7 @@ class InternVlFormat(PromptFormat):
             most_tiles = min(
                 most_tiles, max(images.min_patches, self.max_pixels // (self.tile.width * self.tile.height))
             )
-        self.processor_options = {"crop_to_patches": True, "max_patches": most_tiles}
+        self.tiling_options = {"crop_to_patches": True, "max_patches": most_tiles}
 
     @property
     def placeholders(self) -> Mapping[MediaKind, str]:
@@ -34,20 +34,23 @@ class InternVlFormat(PromptFormat):
 
     def with_max_pixels(self, max_pixels: int | None) -> PromptFormat:
         other = InternVlFormat(self.processor, self.model_config, max_pixels, self.position_convention)
-        if other.processor_options != self.processor_options:
+        if other.tiling_options != self.tiling_options:
             raise UserError("this model has one number of tiles for a whole run. Leave max_pixels to data.max_pixels")
         return self
 
     def serving(self, min_pixels: int | None, max_pixels: int | None) -> Serving:
-        return Serving(self.processor_options, options={})
+        return Serving(self.tiling_options, options={})
 
     def fit(self, kind: MediaKind, size: Size, row_has_video: bool) -> Size:
         return self.tile if kind == "video" else size
 
+    def processor_options(self, shape: MediaShape) -> dict[str, Any]:
+        return self.tiling_options
+
     def tokens_per_picture(self, shape: MediaShape) -> int:
         """The number of features of an image, or of one frame."""
         count = self.processor.image_processor.get_number_of_image_patches
-        return count(shape.size.height, shape.size.width, self.processor_options) * self.processor.image_seq_length
+        return count(shape.size.height, shape.size.width, self.tiling_options) * self.processor.image_seq_length
 
     def expansion(self, shape: MediaShape) -> str:
         features = self.processor.image_token * self.tokens_per_picture(shape)
@@ -59,7 +62,7 @@ class InternVlFormat(PromptFormat):
 
     def tiles(self, frames: np.ndarray) -> Tensor:
         """Normalised [tiles, 3, side, side], from uint8 [frames, height, width, 3]."""
-        options = self.processor_options | {"return_tensors": "pt", "input_data_format": "channels_first"}
+        options = self.tiling_options | {"return_tensors": "pt", "input_data_format": "channels_first"}
         return self.processor.image_processor(images=list(channels_first(frames)), **options)["pixel_values"]
 
     def model_inputs(self, prompt: Prompt) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """Qwen3-VL, dense and MoE: timestamps as text, and tower features added to the first decoder layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,23 @@ from torch import Tensor
 from transformers import vision_utils
 
 from easyr1.models.families.qwen_vl import PackedQwenVl, QwenFormat
-from easyr1.models.prompt_format import PromptFormat, video_metadata
+from easyr1.models.prompt_format import TRANSFORMERS_VERSION, PromptFormat, video_metadata
 from easyr1.models.transfers import to_device
 from easyr1.records import MediaShape
 
 
 class Qwen3Format(QwenFormat):
     """Qwen3-VL's format. A video is a series of pictures, each after its timestamp in text."""
+
+    # The chat template puts a video between these marks, and the expansion puts each of its pictures between them.
+    # From 5.25 on, transformers drops the outer pair. So does vLLM beside it.
+    drops_outer_marks = TRANSFORMERS_VERSION >= (5, 25)
+
+    def encode(self, text: str, shapes: Sequence[MediaShape]) -> np.ndarray:
+        if self.drops_outer_marks:
+            video, processor = self.placeholders["video"], self.processor
+            text = text.replace(processor.vision_start_token + video + processor.vision_end_token, video)
+        return super().encode(text, shapes)
 
     def expansion(self, shape: MediaShape) -> str:
         if shape.kind == "image":

@@ -13,7 +13,14 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from easyr1.models.alignment import align_products, embed_patches
 from easyr1.models.attention import TOWER_ATTENTION
 from easyr1.models.packed_model import PackedModel, Span
-from easyr1.models.prompt_format import PromptFormat, Serving, UnusablePrompt, channels_first, video_metadata
+from easyr1.models.prompt_format import (
+    TRANSFORMERS_VERSION,
+    PromptFormat,
+    Serving,
+    UnusablePrompt,
+    channels_first,
+    video_metadata,
+)
 from easyr1.models.transfers import to_device
 from easyr1.models.varlen import Varlen
 from easyr1.records import MediaKind, MediaShape, Prompt, Size
@@ -63,6 +70,9 @@ class QwenFormat(PromptFormat):
             {"do_resize": False},
         )
 
+    def processor_options(self, shape: MediaShape) -> dict[str, Any]:
+        return {"do_resize": False, "do_sample_frames": False}
+
     def grid(self, shape: MediaShape) -> Grid:
         """A medium's size in tokens. One step in time covers `frame_multiple` frames."""
         steps = -(-shape.frames // self.frame_multiple)
@@ -99,15 +109,16 @@ class QwenFormat(PromptFormat):
             width     0 1 | 2 3 2 3 | 4
         """
         media_rows = np.flatnonzero(np.isin(ids, self.feature_ids))
+        # After a video, the paper goes on from the largest position on any axis. Before 5.27, transformers looks at
+        # height and width alone. The learner must agree with the engine that sampled.
+        counts_time = self.position_convention == "paper" or TRANSFORMERS_VERSION >= (5, 27)
         parts = []
         tokens_done = media_tokens_done = position = 0
         for shape in shapes:
             for block in self.position_blocks(shape):
                 text_tokens = int(media_rows[media_tokens_done]) - tokens_done
                 parts += [_text_positions(position, text_tokens), block + position + text_tokens]
-                # After a video, the paper goes on from the largest position on any axis. transformers looks at height
-                # and width alone. The learner must agree with the engine that sampled.
-                counted_axes = block if self.position_convention == "paper" else block[1:]
+                counted_axes = block if counts_time else block[1:]
                 position += text_tokens + int(counted_axes.max()) + 1
                 tokens_done += text_tokens + block.shape[1]
                 media_tokens_done += block.shape[1]
