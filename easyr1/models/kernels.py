@@ -5,8 +5,8 @@ Queries, keys and values are [tokens, heads, dim]. A causal mask is aligned bott
 """
 
 import importlib
-import importlib.util
 from collections.abc import Sequence
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +41,7 @@ class Mask(NamedTuple):
 class Kernel:
     """One library's variable-length attention. `module` is imported only when the kernel is first used."""
 
-    module = "torch"
+    distribution = module = "torch"
     generations: Sequence[int] = range(8, 100)  # major compute capabilities: 8 is Ampere, 9 Hopper, 10 Blackwell
 
     def forward(self, qkv: Sequence[Tensor], sequences: Sequences, scale: float, mask: Mask) -> Sequence[Tensor]:
@@ -59,10 +59,11 @@ class Kernel:
         return importlib.import_module(self.module)
 
     def is_installed(self) -> bool:
-        try:
-            return importlib.util.find_spec(self.module) is not None
-        except ImportError:  # its package is missing, or was built for another torch
-            return False
+        """Whether its distribution is. Nothing is imported, so a broken one fails only in its start-up check.
+
+        Looking for `module` would not do: flash-attn 2.8.3 holds an early `flash_attn.cute`, whose import may raise.
+        """
+        return any(metadata.distributions(name=self.distribution))
 
 
 class TorchKernel(Kernel):
@@ -82,7 +83,7 @@ class TorchKernel(Kernel):
 
 
 class FlashAttention2(Kernel):
-    module = "flash_attn.flash_attn_interface"
+    distribution, module = "flash-attn", "flash_attn.flash_attn_interface"
 
     def forward(self, qkv: Sequence[Tensor], sequences: Sequences, scale: float, mask: Mask) -> Sequence[Tensor]:
         return self.library._flash_attn_varlen_forward(*qkv, *sequences, 0.0, scale, mask.causal, **mask.window_sizes)[
@@ -102,7 +103,7 @@ class FlashAttention2(Kernel):
 
 
 class FlashAttention3(Kernel):
-    module = "flash_attn_interface"
+    distribution, module = "flash-attn-3", "flash_attn_interface"
     generations = (9,)
 
     def forward(self, qkv: Sequence[Tensor], sequences: Sequences, scale: float, mask: Mask) -> Sequence[Tensor]:
@@ -124,7 +125,7 @@ class FlashAttention4(Kernel):
     torch's `activate_flash_attention_impl` expects fewer results than the package returns.
     """
 
-    module = "flash_attn.cute.interface"
+    distribution, module = "flash-attn-4", "flash_attn.cute.interface"
     generations = (9, 10)
 
     def forward(self, qkv: Sequence[Tensor], sequences: Sequences, scale: float, mask: Mask) -> Sequence[Tensor]:

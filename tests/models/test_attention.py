@@ -1,6 +1,5 @@
 import itertools
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -126,9 +125,32 @@ def test_the_run_stops_if_even_sdpa_is_wrong(tiny_model, monkeypatch):
         (10, torch.bfloat16, ["FlashAttention 4", TORCH]),
     ],
 )
-def test_kernels_suit_the_card(monkeypatch, generation, dtype, expected):
+def test_kernels_suit_the_card(monkeypatch, install, generation, dtype, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
-    for name in ("FlashAttention 3", "FlashAttention 4"):
-        monkeypatch.setitem(sys.modules, KERNELS[name].module, SimpleNamespace(__spec__="installed"))
-    monkeypatch.setitem(sys.modules, KERNELS["FlashAttention 2"].module, None)
+    install("flash_attn_3-3.0.0b1")
+    install("flash_attn_4-4.0.0b43")
     assert kernels.suitable_kernels(torch.device("cuda"), dtype) == expected
+
+
+def test_the_early_cute_module_of_flash_attn_2_is_left_alone(monkeypatch, install):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    package = install("flash_attn-2.8.3") / "flash_attn"
+    (package / "cute").mkdir(parents=True)
+    for name in ("__init__.py", "flash_attn_interface.py", "cute/interface.py"):
+        (package / name).touch()
+    (package / "cute/__init__.py").write_text("raise AttributeError('cutlass.cute.core has no attribute ThrMma')")
+    assert kernels.suitable_kernels(torch.device("cuda"), torch.bfloat16) == ["FlashAttention 2", TORCH]
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """`install("name-version")` adds a distribution, and hides the machine's own FlashAttention."""
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+
+    def add(name):
+        (tmp_path / f"{name}.dist-info").mkdir()
+        (tmp_path / f"{name}.dist-info/METADATA").write_text(f"Name: {name.partition('-')[0]}\n")
+        return tmp_path
+
+    add("torch-2.16.0")
+    return add
