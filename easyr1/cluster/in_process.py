@@ -28,7 +28,12 @@ class InProcessExecutor(Executor):
         if _needs_process_group(spec.config) and not dist.is_initialized():
             rendezvous, self._store = open_rendezvous(LOOPBACK)
             init_process_group(spec.config, 0, 1, rendezvous)
-        self.worker: Worker | None = Worker(spec, self.device, LocalPixels, "colocated")
+        self.worker: Worker | None = None
+        try:
+            self.worker = Worker(spec, self.device, LocalPixels, "colocated")
+        except BaseException:
+            self.close()  # or the next run in this process would find a process group whose store is gone
+            raise
 
     def restart(self) -> None:
         """Load the models afresh. A pass that ran out of memory leaves FSDP in the middle of its work."""
