@@ -1,5 +1,6 @@
 """Settings of the host's memory management that cost a run time by default."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -23,6 +24,7 @@ def importing_torch() -> Iterator[None]:
     finally:
         gc.freeze()  # they last as long as the process
         gc.enable()
+        atexit.register(gc.unfreeze)  # or they are never freed, and Triton lists its own as leaked
 
 
 def use_huge_pages() -> None:

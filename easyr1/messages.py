@@ -62,7 +62,10 @@ def speak_on_console() -> None:
 
 
 def quiet_libraries() -> None:
-    """Silence the libraries' logs and progress bars, unless the user has set them. Call it before they are imported."""
+    """Turn off the libraries' logs, progress bars and downloads of kernels. Call it before they are imported.
+
+    A variable that the user has set keeps its value.
+    """
     for name, value in {
         "TRANSFORMERS_VERBOSITY": "error",
         "DATASETS_VERBOSITY": "error",
@@ -70,5 +73,6 @@ def quiet_libraries() -> None:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "USE_HUB_KERNELS": "NO",  # from 5.25 on, transformers fetches code from the Hub and runs it by default
     }.items():
         os.environ.setdefault(name, value)

@@ -11,6 +11,7 @@ from easyr1.host_memory import importing_torch
 os.environ.setdefault("EASYR1_CACHE", tempfile.mkdtemp(prefix="easyr1-cache-"))
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 os.environ.setdefault("WANDB_MODE", "offline")
 
 with importing_torch():  # or every full collection in a test would scan them

@@ -5,7 +5,7 @@ from PIL import Image
 from qwen_vl_utils import smart_resize
 
 from easyr1.engines.registry import load_prompt_format
-from easyr1.messages import UserError
+from easyr1.messages import UserError, quiet_libraries
 from easyr1.models.prompt_format import UnusablePrompt
 from easyr1.models.registry import why_no_sharing
 from easyr1.models.source import load_model_config, load_pretrained
@@ -99,3 +99,9 @@ def test_chat_template_kwargs_reach_the_template_or_are_refused(tiny_model, tmp_
     assert without.render(messages) == "Hi"
     with pytest.raises(UserError, match=r"chat_template_kwargs\.thinking: the chat template does not use it"):
         load_prompt_format(config_for(*base, "data.chat_template_kwargs.thinking=false"))
+
+
+def test_no_kernel_is_fetched_from_the_hub_unasked(tiny_model, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    quiet_libraries()
+    assert not load_pretrained(config_for(tiny_model("qwen3")).worker.actor.model).use_kernels

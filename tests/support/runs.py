@@ -100,6 +100,7 @@ class Project:
         run = self.run(name)
         run.output = process.communicate()[0]
         assert process.returncode == 0, run.output
+        assert "nanobind: leaked" not in run.output  # Triton's report at exit
         return run
 
     def processes(self):
