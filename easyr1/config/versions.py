@@ -5,8 +5,8 @@ from importlib import metadata
 
 from packaging.version import Version
 
-# The oldest and the newest minor version. vLLM's CPU build sets the newest that can be tested together.
-SUPPORTED = {"torch": ("2.11", "2.13"), "transformers": ("5.17", "5.19"), "vllm": ("0.32", "0.32")}
+# The oldest and the newest minor version, as in pyproject.toml. An installer can be made to ignore that file.
+SUPPORTED = {"torch": ("2.11", "2.16"), "transformers": ("5.17", "5.27"), "vllm": ("0.32", "0.36")}
 
 
 def installed_versions() -> dict[str, str]:
@@ -25,8 +25,8 @@ def unsupported(versions: dict[str, str]) -> list[str]:
             name in versions
             and not Version(oldest).release <= Version(versions[name]).release[:2] <= Version(newest).release
         ):
-            tested = newest if oldest == newest else f"{oldest} to {newest}"
             messages.append(
-                f"easyr1 supports {name} {tested}, and this is {versions[name]}. Install '{name}=={newest}.*'."
+                f"easyr1 supports {name} {oldest} to {newest}, and this is {versions[name]}. "
+                f"Install '{name}=={newest}.*'."
             )
     return messages
