@@ -29,7 +29,13 @@ def connected(config: Config) -> Iterator[None]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if config.trainer.ray_timeline:
         os.environ.update(RAY_PROFILING="1", RAY_task_events_report_interval_ms="100")
-    if not joins:
+    # Under `uv run`, Ray would upload the working folder, and start the workers in that copy.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    # Whoever reaches Ray can run code, and other users of a machine reach its loopback too.
+    if joins:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+    else:
+        os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
     import ray
 
@@ -37,7 +43,7 @@ def connected(config: Config) -> Iterator[None]:
         yield
         return
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    with tempfile.TemporaryDirectory(prefix="easyr1-ray-") as scratch, ExitStack() as cleanup:
+    with tempfile.TemporaryDirectory(prefix="easyr1-ray-", dir="/tmp") as scratch, ExitStack() as cleanup:
         try:
             if joins:
                 _join(config)
@@ -59,6 +65,11 @@ def _join(config: Config) -> None:
 
     try:
         ray.init(address="auto", logging_level=logging.ERROR)
+    except ray.exceptions.AuthenticationError as error:
+        raise UserError(
+            "This command and the Ray cluster share no token. Export RAY_AUTH_MODE=token and the same RAY_AUTH_TOKEN "
+            "here, and before each `ray start`. To join a cluster that has none, export RAY_AUTH_MODE=disabled."
+        ) from error
     except ConnectionError as error:
         raise UserError(
             f"trainer.nnodes={config.trainer.nnodes} needs a running Ray cluster, and none answered. Run `ray start "
@@ -77,6 +88,10 @@ def _start(config: Config, scratch: Path) -> None:
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # or Ray would write one into the home that the workers lack
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    # A socket's path has at most 107 bytes, and Ray adds 68 to TMPDIR. So it reaches that folder through a short link.
+    temporary = scratch / "tmp"
+    temporary.symlink_to(os.path.abspath(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()))
+    os.makedirs(temporary.readlink(), exist_ok=True)
     try:
         ray.init(
             address="local",
@@ -85,6 +100,7 @@ def _start(config: Config, scratch: Path) -> None:
             logging_level=logging.ERROR,
             runtime_env={"env_vars": {"HOME": home}},
             _node_ip_address=LOOPBACK,
+            _temp_dir=str(temporary / "ray"),
         )
     finally:
         os.environ["HOME"] = home

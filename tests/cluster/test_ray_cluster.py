@@ -1,0 +1,59 @@
+"""The Ray that a run starts for itself, in the surroundings that users start it from."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.runs import ROOT
+
+pytestmark = pytest.mark.slow
+
+DRIVER = """
+import json, os, sys
+from easyr1.cluster.ray_cluster import connected
+from easyr1.config.schema import Config, TrainerConfig
+
+with connected(Config(trainer=TrainerConfig(device="cpu", n_gpus_per_node=1))):
+    import ray
+    folder = ray.get(ray.remote(lambda: os.getcwd()).remote(), timeout=120)
+    print(json.dumps({"address": ray.get_runtime_context().gcs_address, "folder": folder}), flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    """Under `uv run`, which Ray knows by a parent's command line, and with a TMPDIR as long as a Slurm site's."""
+    folder = tmp_path_factory.mktemp("driver")
+    temporary = folder / ("scratch-" * 6)
+    temporary.mkdir()
+    (folder / "uv").symlink_to("/bin/sh")
+    (folder / "run").write_text(f"{shlex.join([sys.executable, '-c', DRIVER])}\nexit $?\n")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    environment |= {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "TMPDIR": str(temporary)}
+    environment["RAY_AUTH_MODE"] = "disabled"  # the default of older versions
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([folder / "uv", "run"], cwd=folder, env=environment, **pipes) as driver:
+        yield folder, temporary, environment, json.loads(driver.stdout.readline())
+    assert driver.returncode == 0
+
+
+def test_a_long_tmpdir_still_holds_rays_files(started):
+    _, temporary, _, _ = started
+    assert list(temporary.glob("ray/session_2*/logs/raylet.out"))
+
+
+def test_under_uv_run_the_workers_stay_in_the_working_folder(started):
+    folder, _, _, seen = started
+    assert folder.samefile(seen["folder"])
+
+
+def test_a_command_without_the_token_is_refused_and_told_why(started):
+    folder, _, environment, seen = started
+    environment = environment | {"RAY_ADDRESS": seen["address"], "HOME": str(folder)}
+    other = subprocess.run([sys.executable, "-c", DRIVER], env=environment, input="", capture_output=True, text=True)
+    assert "UserError: This command and the Ray cluster share no token" in other.stderr
