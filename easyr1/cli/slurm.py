@@ -7,7 +7,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 
-from easyr1.cluster.slurm import allocated_nodes, ray_on, scontrol
+from easyr1.cluster.slurm import allocated_nodes, own_job, ray_on, scontrol
 from easyr1.messages import UserError, log
 from easyr1.training.interrupts import Interrupted, Interrupts
 
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
         if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= options.max_requeues:
             raise UserError(f"The job has been requeued {options.max_requeues} times. Submit it again to go on.")
         log.info("The time limit is near, so the job is requeued.")
-        scontrol("requeue", os.environ["SLURM_JOB_ID"])
+        scontrol("requeue", own_job())
     return code
 
 

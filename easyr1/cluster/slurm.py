@@ -33,6 +33,13 @@ def allocated_nodes() -> list[SlurmNode]:
     ]
 
 
+def own_job() -> str:
+    """This job's name for `scontrol`. In an array, one task's `SLURM_JOB_ID` is also the id of the whole array."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
+
+
 def cpu_counts(text: str) -> list[int]:
     """Each node's CPUs, from Slurm's short form: `72(x2),36` is 72, 72 and 36."""
     return [int(cpus) for cpus, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(times or 1))]

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from easyr1.cluster.slurm import cpu_counts, scontrol
+from easyr1.cluster.slurm import cpu_counts, own_job, scontrol
 from tests.support.runs import ROOT, alive, children, wait_for
 
 CONFIG = """
@@ -39,6 +39,13 @@ PartitionName=all Nodes=n1,n2 Default=YES State=UP
 
 def test_slurms_short_form_of_cpu_counts():
     assert cpu_counts("72(x2),36") == [72, 72, 36]
+
+
+def test_a_task_of_an_array_is_named_by_its_index(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SLURM_JOB_ID": "70"})
+    assert own_job() == "70"
+    os.environ.update(SLURM_ARRAY_JOB_ID="70", SLURM_ARRAY_TASK_ID="0")
+    assert own_job() == "70_0"
 
 
 @pytest.fixture
@@ -97,3 +104,16 @@ def test_a_job_saves_before_its_time_limit_is_requeued_and_leaves_nothing(projec
         output.read_text().count("Ray runs on n1 (2 CPUs), n2 (2 CPUs).") == 2 and "2 cpu workers" in output.read_text()
     )
     assert not alive(seen) and not list(Path("/tmp").glob(f"ray-{job}-*"))
+
+
+@pytest.mark.slurm
+def test_a_task_of_an_array_requeues_only_itself(daemons, tmp_path):
+    """The last task has the array's own job id. Its command has stopped as it does before the time limit."""
+    program = "import sys; from easyr1.cli import slurm; slurm._run = lambda *_: 138; sys.exit(slurm.main(['train']))"
+    script = f'[ $SLURM_ARRAY_TASK_ID = 0 ] && exec sleep 300; exec {sys.executable} -c "{program}"'
+    command = ["sbatch", "--parsable", "--array=0-1", "--requeue", "--mem=100", f"--wrap={script}"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    array = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True).strip()
+    wait_for(lambda: "Restarts=1" in scontrol("show", "job", f"{array}_1"), 120)
+    other = scontrol("show", "job", f"{array}_0")
+    assert "JobState=RUNNING" in other and "Restarts=0" in other
