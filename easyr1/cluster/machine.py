@@ -68,6 +68,7 @@ def interface_of(address: str) -> str | None:
 def claim_device(config: Config) -> torch.device:
     """Set this process up for its device: the one GPU that it sees, or the CPU."""
     keep_kernels_in(cache_folder())
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and ours rarely repeat
     if config.trainer.device == "cpu":
         keep_freed_memory()
         return torch.device("cpu")
