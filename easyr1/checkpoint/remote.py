@@ -25,6 +25,8 @@ from easyr1.messages import UserError
 INDEX = "mirror.json"
 LOGS = "logs"
 _BLOCK_BYTES = 64 * 2**20  # S3 takes 10,000 parts, so a file may have 625 GB
+_SMALLEST_BLOCK_BYTES = 5 * 2**20  # that S3 takes
+_PROBE = ".probe_folder"
 
 
 @dataclass
@@ -50,6 +52,7 @@ class RemoteStore:
 
     def __init__(self, url: str) -> None:
         self.files, self.root = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        self.is_object_store = self.files.async_impl  # it has no folders, and an object appears whole or not at all
 
     def lies_in(self, folder: Path) -> bool:
         return isinstance(self.files, LocalFileSystem) and Path(self.root).resolve().is_relative_to(folder.resolve())
@@ -70,20 +73,24 @@ class RemoteStore:
         self.replace(INDEX, io.BytesIO(json.dumps(asdict(index)).encode()))
 
     def require_writable(self) -> None:
-        self.put(".probe", io.BytesIO())
-        self.files.rm_file(self._path(".probe"))
+        """Make each kind of call that an upload makes, since a store or its policy may refuse any one of them."""
+        name = f"{_PROBE}/file"
+        self._write_in_blocks(name, io.BytesIO(bytes(_SMALLEST_BLOCK_BYTES + 1)), _SMALLEST_BLOCK_BYTES)
+        self.replace(name, io.BytesIO(b"probe"))
+        self.size(name)
+        self.remove(_PROBE)
 
     def put(self, name: str, source: BinaryIO) -> None:
         """Write a file that nothing lists yet. After an error, a part of it may be there."""
-        if not self.files.async_impl:  # an object store has no folders, and would create a mistyped bucket
-            self.files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
-        with self.files.open(self._path(name), "wb", block_size=_BLOCK_BYTES) as target:
-            shutil.copyfileobj(source, target, _BLOCK_BYTES)
+        self._write_in_blocks(name, source, _BLOCK_BYTES)
 
     def replace(self, name: str, source: BinaryIO) -> None:
-        """Write a file so that a reader finds the old content or the new."""
-        self.put(f"{name}.partial", source)
-        self.files.mv(self._path(f"{name}.partial"), self._path(name))
+        """Write a file that fits in memory, so that a reader finds the old content or the new."""
+        if self.is_object_store:
+            self.files.pipe_file(self._path(name), source.read())
+        else:
+            self.put(f"{name}.partial", source)
+            self.files.mv(self._path(f"{name}.partial"), self._path(name))
 
     def size(self, name: str) -> int | None:
         with suppress(FileNotFoundError):
@@ -97,7 +104,18 @@ class RemoteStore:
 
     def remove(self, folder: str) -> None:
         with suppress(FileNotFoundError):
-            self.files.rm(self._path(folder), recursive=True)
+            if self.is_object_store:
+                # One by one: some stores refuse a bulk delete, and s3fs hides the errors within one.
+                for path in self.files.find(self._path(folder)):
+                    self.files.rm_file(path)
+            else:
+                self.files.rm(self._path(folder), recursive=True)
+
+    def _write_in_blocks(self, name: str, source: BinaryIO, block_bytes: int) -> None:
+        if not self.is_object_store:  # there it would create a mistyped bucket
+            self.files.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+        with self.files.open(self._path(name), "wb", block_size=block_bytes) as target:
+            shutil.copyfileobj(source, target, block_bytes)
 
     def _path(self, name: str) -> str:
         return f"{self.root.rstrip('/')}/{name}"

@@ -149,6 +149,41 @@ def test_a_mistyped_bucket_is_refused_before_training(project, bucket):
         project().train(*settings("s3://rnus/demo", 1))
 
 
+def refuse(monkeypatch, *operations):
+    """Have the store answer these calls of S3's API as a bucket's policy would."""
+    from fsspec.asyn import sync_wrapper
+    from s3fs import S3FileSystem
+
+    call = S3FileSystem._call_s3
+
+    async def call_unless_refused(files, operation, *arguments, **keywords):
+        if operation in operations:
+            raise PermissionError(f"{operation} is denied")
+        return await call(files, operation, *arguments, **keywords)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", call_unless_refused)
+    monkeypatch.setattr(S3FileSystem, "call_s3", sync_wrapper(call_unless_refused))
+
+
+@pytest.mark.s3
+def test_a_store_without_bulk_deletes_and_copies_is_mirrored_and_pruned(project, bucket, monkeypatch):
+    refuse(monkeypatch, "delete_objects", "copy_object")
+    for steps in (1, 2):
+        project().train(*settings("s3://runs/demo", steps), "trainer.save_limit=1")
+    store = RemoteStore("s3://runs/demo")
+    [last] = store.read_index().checkpoints
+    assert last.step == 2
+    assert {path.split("/")[2] for path in store.files.find(store.root)} == {last.folder, "logs", "mirror.json"}
+
+
+@pytest.mark.s3
+@pytest.mark.parametrize("operation", ["put_object", "upload_part", "list_objects_v2", "delete_object"])
+def test_a_store_that_refuses_a_needed_call_is_found_before_training(bucket, monkeypatch, tmp_path, operation):
+    refuse(monkeypatch, operation)
+    with pytest.raises(UserError, match=f"cannot use s3://runs/demo: .*{operation} is denied"):
+        mirror.Mirror(TrainerConfig(remote_checkpoint_path="s3://runs/demo"), RunFolder(tmp_path / "run"))
+
+
 def test_damage_on_either_side_costs_only_that_checkpoint(project, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(mirror, "_LARGE_BYTES", 2**16)
     folder, remote = project(), tmp_path / "remote"
