@@ -8,6 +8,7 @@ The key is read from the environment, since the config is written to logs.
 
 import asyncio
 import base64
+import contextlib
 import functools
 import io
 import json
@@ -15,7 +16,7 @@ import os
 import re
 from typing import Any
 
-from openai import AsyncOpenAI
+from openai import APIConnectionError, AsyncOpenAI, InternalServerError, RateLimitError
 
 REWARD_NAME = "judge"
 REWARD_TYPE = "sequential"  # async, so the responses of a call are judged concurrently
@@ -27,6 +28,7 @@ PROTOCOL = (
     "End your reply with a line `Score: X`, where X is a number from 0 to 1."
 )
 VERDICT = re.compile(r"score[\s*]*:[\s*]*(\d*\.?\d+)[\s*.`]*\Z", re.IGNORECASE)
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 4.0  # seconds between attempts
 
 
 @functools.cache
@@ -35,6 +37,22 @@ def connect(url: str, api_key_env: str, concurrency: int) -> tuple[AsyncOpenAI, 
     if not str(url).startswith(("http://", "https://")):  # given nothing, the client would pick a host of its own
         raise ValueError(f"Set reward_function_kwargs.url to the judge's address, ending in /v1. It is {url!r}.")
     return AsyncOpenAI(base_url=url, api_key=os.environ.get(api_key_env) or "none"), asyncio.Semaphore(concurrency)
+
+
+async def complete(client: AsyncOpenAI, seconds: float, **request: Any) -> str:
+    """The model's reply. While the server is down or busy, ask again until `seconds` have passed."""
+    problem, pause = "It did not reply.", FIRST_PAUSE
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while True:
+                try:  # the client itself tries three times, and honours Retry-After
+                    completion = await client.chat.completions.create(**request)
+                    return completion.choices[0].message.content or ""
+                except (APIConnectionError, InternalServerError, RateLimitError) as error:
+                    problem = f"The last error: {error}"
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+    raise TimeoutError(f"The judge gave no answer in {seconds:g} s (see reward_function_kwargs.seconds). {problem}")
 
 
 def picture_parts(reward_input: dict[str, Any], max_side: int, max_frames: int) -> list[dict[str, Any]]:
@@ -85,11 +103,8 @@ async def compute_score(
         {"role": "system", "content": protocol},
         {"role": "user", "content": [*pictures, {"type": "text", "text": text}] if pictures else text},
     ]
-    async with slots, asyncio.timeout(seconds):
-        completion = await client.chat.completions.create(
-            model=model, messages=messages, temperature=0, extra_body=request
-        )
-    reply = completion.choices[0].message.content or ""
+    async with slots:
+        reply = await complete(client, seconds, model=model, messages=messages, temperature=0, extra_body=request)
     verdict = VERDICT.search(reply)  # only at the end: the judge may quote a score that the response gave itself
     if not verdict or float(verdict[1]) > 1:
         raise ValueError(f"The judge's reply does not end in a score from 0 to 1: {reply[-200:]!r}")

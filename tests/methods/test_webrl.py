@@ -133,3 +133,25 @@ def test_the_model_proposer():
         server.shutdown()
     assert rows == [{"site": "shop", "prompt": "Buy tea"}]
     assert [each["messages"][1]["content"] for each in requests] == ['{"prompt": "Buy milk"}'] * 2
+
+
+def test_the_model_proposer_waits_out_an_outage_and_fails_only_if_all_its_calls_do():
+    statuses = [503] * 7 + [400, 200] + [400] * 2
+
+    class Model(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(statuses.pop(0))
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After-Ms", "1")
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": '{"prompt": "Buy tea"}'}}]}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Model) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        arguments = [{"prompt": "Buy milk"}], 12, 0, f"http://127.0.0.1:{server.server_port}/v1", "m"
+        with pytest.warns(UserWarning, match="1 of the proposer's 2 calls failed"):
+            assert asyncio.run(proposer("chat_model")(*arguments)) == [{"prompt": "Buy tea"}]
+        with pytest.raises(Exception, match="400"):
+            asyncio.run(proposer("chat_model")(*arguments))
+        server.shutdown()

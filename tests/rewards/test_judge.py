@@ -18,6 +18,11 @@ class EchoingJudge(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
+        if len(self.server.requests) <= self.server.outage:
+            self.send_response(503)
+            self.send_header("Retry-After-Ms", "1")
+            self.end_headers()
+            return
         self.server.together.wait(60)
         content = body["messages"][1]["content"]
         verdict = json.loads(content if isinstance(content, str) else content[-1]["text"])["response"]
@@ -36,6 +41,7 @@ class EchoingJudge(BaseHTTPRequestHandler):
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), EchoingJudge) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
+        server.outage = 0  # requests
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)  # where the client would fall back to
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -70,6 +76,14 @@ def test_verdicts_are_fetched_concurrently_and_a_bad_one_is_never_a_zero(server,
     assert (path, key, body["model"], body["max_tokens"]) == ("/v1/chat/completions", "Bearer made-up", "m", 9)
     assert "Be {kind}." in body["messages"][0]["content"]
     assert json.loads(body["messages"][1]["content"])["reference"] == "Because."
+
+
+def test_an_outage_is_waited_out_until_the_deadline(server, shipped):
+    server.together, server.outage = threading.Barrier(1), 5
+    assert asyncio.run(shipped("judge")(case("Score: 1"), url=server.url, model="m"))["overall"] == 1
+    server.outage = 10**6
+    with pytest.raises(TimeoutError, match=r"no answer in 2 s.*503"):
+        asyncio.run(shipped("judge")(case("Score: 1"), url=server.url, model="m", seconds=2))
 
 
 @pytest.mark.parametrize("url", ["", None])
