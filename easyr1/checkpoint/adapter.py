@@ -47,13 +47,14 @@ class Adapter:
             merged[f"{module}.weight"] = _add_low_rank(weight, lora_a, lora_b, self.alpha / self.rank)
         return merged
 
-    def write_peft_config(self, folder: Path, base_model: str | None) -> None:
-        """Write `adapter_config.json`."""
+    def write_peft_config(self, folder: Path, base_model: str | None, revision: str | None) -> None:
+        """Write `adapter_config.json`. `revision` is the base model's commit on the Hub."""
         import peft  # slow to import, and only this export needs it
 
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             base_model_name_or_path=base_model,
+            revision=revision,
             r=self.rank,
             lora_alpha=int(self.alpha) if self.alpha == int(self.alpha) else self.alpha,
             inference_mode=True,

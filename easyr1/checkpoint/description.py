@@ -42,6 +42,17 @@ class Description:
     def layout(self) -> DiskLayout:
         return {name: (CODE_DTYPES[code], tuple(shape)) for name, (code, shape) in self.base_tensors.items()}
 
+    @property
+    def commit(self) -> str | None:
+        """The base model's commit, if it came from the Hub. The Hub's cache names the folder by it."""
+        folder = Path(self.base_folder)
+        is_snapshot = folder.parts[-3:-1] == (f"models--{self.model_path.replace('/', '--')}", "snapshots")
+        return folder.name if is_snapshot else None
+
+    def revision_of(self, base_model: str | None) -> str | None:
+        """The commit at which to read `base_model`, which stands in for the recorded model if it is given."""
+        return self.commit if base_model in (None, self.model_path) else None
+
     def write_origin(self, folder: Path) -> None:
         dtypes = {name: code for name, (code, _) in self.base_tensors.items()}
         (folder / _ORIGIN).write_text(json.dumps({"dtypes": dtypes}))

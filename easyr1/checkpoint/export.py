@@ -191,7 +191,8 @@ def _export_adapter(
         for name in companion_files(config_folder):
             if name != "config.json":  # with one, transformers looks for the base weights here
                 copy_file(config_folder / name, folder / name)
-        adapter.write_peft_config(folder, base_model or actor.base_model)
+        revision = description.revision_of(base_model) if description else None
+        adapter.write_peft_config(folder, base_model or actor.base_model, revision)
         write_safetensors(weights, folder / ADAPTER_FILE)
         _check_export(folder, weights, read_safetensors(folder / ADAPTER_FILE))
 

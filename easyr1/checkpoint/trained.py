@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -208,9 +209,11 @@ def find_base_model(description: Description, base_model: str | None) -> Path:
     recorded = description.base_folder if Path(description.base_folder).is_dir() else description.model_path
     fix = "Pass --base_model with the model that the run started from."
     try:
-        folder = local_folder(base_model or recorded)
+        folder = local_folder(base_model or recorded, revision=description.revision_of(base_model))
     except UserError:
         folder = None
+        with suppress(UserError):  # the Hub may have squashed that commit into one with the same weights
+            folder = local_folder(base_model or recorded)
     if folder is None or not folder.is_dir():
         raise UserError(f"The base model, {base_model or recorded}, cannot be found. {fix}")
     if not (folder / "config.json").exists() or model_fingerprint(folder) != description.fingerprint:

@@ -1,7 +1,7 @@
 """One rank: it builds the services that the driver calls. The same class runs in-process and on Ray."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from easyr1.engines.protocol import Engine
 from easyr1.engines.registry import engine_type, load_prompt_format
 from easyr1.learner.loss import Losses
 from easyr1.learner.ranks import wait_while_others_load
+from easyr1.models.source import pin_commits
 
 # A colocated worker's learner and engine take turns on one device. With `worker.hybrid_engine=false`, each has its own.
 WorkerRole = Literal["colocated", "learner", "engine"]
@@ -36,6 +37,7 @@ class WorkerSpec:
     marker: Path | None = None  # a file in the run folder, which every node must see
     adapter: Path | None = None  # a LoRA adapter that those engines load too
     media_paths: tuple[str, ...] = ()  # one of each table, which every node must see
+    hub_commits: dict[str, str] = field(default_factory=dict)  # by Hub id, as the driver has found them
 
 
 class Worker:
@@ -44,6 +46,7 @@ class Worker:
     ) -> None:
         """`engine` is one that an earlier worker in this process left behind."""
         self.config = config = spec.config
+        pin_commits(spec.hub_commits)
         if spec.marker:
             require_shared(spec.marker)
         require_media(spec.media_paths)

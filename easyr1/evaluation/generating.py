@@ -23,6 +23,7 @@ from easyr1.files import write_atomically
 from easyr1.host_memory import use_huge_pages
 from easyr1.messages import UserError, log
 from easyr1.models.registry import read_chat_template
+from easyr1.models.source import hub_commits, pin_commits
 from easyr1.rewards.routing import open_rewards
 from easyr1.tracking.files import LogArchive, plain, step_file
 from easyr1.tracking.history import CONFIG_FILE
@@ -53,8 +54,9 @@ class EvaluationProgress:
         write_atomically(self.path, json.dumps(plain(self.state)).encode())
 
 
-def generate(config: Config, model: StoredModel, folder: Path) -> str:
-    """Fill a model's folder, or go on where that was stopped."""
+def generate(config: Config, model: StoredModel, folder: Path, commits: dict[str, str]) -> str:
+    """Fill a model's folder, or go on where that was stopped. `commits` are the Hub models' that named the folder."""
+    pin_commits(commits)
     if config.trainer.device == "cpu":
         use_huge_pages()
     config, scratch = overridden(config, {"trainer.save_checkpoint_path": str(folder)}), folder / ".weights"
@@ -75,7 +77,9 @@ def generate(config: Config, model: StoredModel, folder: Path) -> str:
                 folder / CONFIG_FILE, json.dumps(without_secrets(plain(asdict(config))), indent=2).encode()
             )
             log.info(f"Evaluating {model.path}, with {config.worker.rollout.name} on {config.trainer.device}.")
-            with Cluster(WorkerSpec(config, None, read_chat_template(config), locked.marker, adapter)) as cluster:
+            template = read_chat_template(config)
+            spec = WorkerSpec(config, None, template, locked.marker, adapter, hub_commits=hub_commits(config))
+            with Cluster(spec) as cluster:
                 rollouts = RolloutRunner(
                     cluster.fresh_workers(), prompt_format, rewards, environments, None, interrupts
                 )

@@ -41,6 +41,8 @@ class StoredModel:
         elif self.kind == "adapter":
             settings = read_supported_config(Path(self.path) / "adapter_config.json")
             path = settings.get("base_model_name_or_path") or own_path
+            if revision := settings.get("revision"):
+                path = str(local_folder(path, revision=revision))
         else:
             path = self.path
         if path == own_path:

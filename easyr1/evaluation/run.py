@@ -25,6 +25,7 @@ from easyr1.evaluation.models import StoredModel, find_model
 from easyr1.evaluation.results import read_results, result_rows
 from easyr1.files import write_atomically
 from easyr1.messages import UserError, log, warn_once
+from easyr1.models.source import hub_commits
 from easyr1.tracking.files import encode, plain
 from easyr1.tracking.report.page import REPORT_FILE, RESULTS_FILE, short_names, write_report
 from easyr1.training.child import call_in_child
@@ -54,11 +55,12 @@ def run_evaluation(config: Config, names: Sequence[str], columns: Sequence[str],
                 f"delete {own_folder}."
             )
     for number, (own_folder, model) in enumerate(pending.items(), 1):
+        commits = hub_commits(overridden(config, model.processor_overrides(config)))
         try:
             if number < len(pending) and config.world_size == 1 and engine_type(config).starts_once:
-                call_in_child(generate, config, model, own_folder)
+                call_in_child(generate, config, model, own_folder, commits)
             else:
-                generate(config, model, own_folder)
+                generate(config, model, own_folder, commits)
         except UserError as error:
             if EvaluationProgress(own_folder).state["sets"]:
                 error.add_note("The same command again goes on from the last whole batch.")

@@ -9,35 +9,76 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from easyr1.config.schema import ModelConfig
+from easyr1.config.schema import Config, ModelConfig
 from easyr1.messages import UserError
 from easyr1.models.training_record import with_base_limits
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
+# By Hub id, the commit that this process reads. `main` may move between two downloads, so it is looked up once.
+_commits: dict[str, str] = {}
+
+
+def local_folder(path_or_id: str, weights: bool = True, revision: str | None = None) -> Path:
+    """The folder itself, or a Hub model's folder after downloading it. `weights` false fetches only the small files.
+
+    Without a `revision`, a Hub model is at this process's commit.
+    """
+    if Path(path_or_id).is_dir():
+        return Path(path_or_id).absolute()
+    return _snapshot(path_or_id, revision or _commit_of(path_or_id), weights)
+
+
+def hub_ids(config: Config) -> list[str]:
+    """Those of the run's models and tokenizers that come from the Hub."""
+    worker = config.worker
+    models = [worker.actor.model, *([worker.critic.model] if config.uses_critic else [])]
+    names = [name for model in models for name in (model.model_path, model.tokenizer_path)]
+    names += [worker.teacher.model_path] if config.uses_teacher else []
+    return [name for name in names if name and not Path(name).is_dir()]
+
+
+def hub_commits(config: Config) -> dict[str, str]:
+    """The commit at which this process reads each of the `hub_ids`."""
+    return {hub_id: _commit_of(hub_id) for hub_id in hub_ids(config)}
+
+
+def pin_commits(commits: dict[str, str]) -> None:
+    """Read these Hub models at these commits from now on: the driver's, or those that a checkpoint records."""
+    _commits.update(commits)
+
+
+def forget_commits() -> None:
+    """Have `main` looked up anew, for another run in this process."""
+    _commits.clear()
+
+
+def _commit_of(hub_id: str) -> str:
+    if hub_id not in _commits:
+        _commits[hub_id] = _download(hub_id, None, _SMALL_FILES).name  # the cache names a snapshot by its commit
+    return _commits[hub_id]
 
 
 @cache
-def local_folder(path_or_id: str, weights: bool = True) -> Path:
-    """The folder itself, or a Hub model's folder after downloading it. `weights` false fetches only the small files."""
-    if Path(path_or_id).is_dir():
-        return Path(path_or_id).absolute()
+def _snapshot(hub_id: str, revision: str, weights: bool) -> Path:
+    folder = _download(hub_id, revision, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES)
+    if weights and not any(folder.glob("*.safetensors")):
+        _download(hub_id, revision, ["pytorch_model*.bin"])
+    return folder
 
-    def download(patterns: list[str]) -> Path:
-        # Subfolders hold the same weights again in other formats.
-        return Path(huggingface_hub.snapshot_download(path_or_id, allow_patterns=patterns, ignore_patterns="*/*"))
 
+def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        folder = download([*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES)
-        if weights and not any(folder.glob("*.safetensors")):
-            download(["pytorch_model*.bin"])
+        # Subfolders hold the same weights again in other formats.
+        return Path(
+            huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        )
     except Exception as error:  # the Hub client's errors share no base class
         raise UserError(
-            f"The model {path_or_id!r} is not a folder, and could not be downloaded: {str(error).splitlines()[0]}\n"
+            f"The model {hub_id!r} is not a folder, and could not be downloaded: {str(error).splitlines()[0]}\n"
             "Check worker.actor.model.model_path. A private or gated model needs HF_TOKEN."
         ) from error
-    return folder
 
 
 def load_model_config(model: ModelConfig) -> Any:

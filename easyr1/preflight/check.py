@@ -18,7 +18,7 @@ from easyr1.preflight.fit import describe_fit, describe_storage
 from easyr1.preflight.split import describe_split
 from easyr1.records import Task
 from easyr1.rewards.routing import Rewards
-from easyr1.training.resuming import adopt_recorded_defaults, choose_start
+from easyr1.training.resuming import adopt_recorded_commits, adopt_recorded_defaults, choose_start
 from easyr1.training.rollout.agent_player import open_environments
 from easyr1.training.rollout.partial import require_continuable
 from easyr1.training.run import note_plain_path
@@ -45,6 +45,7 @@ class Check:
         except UserError as error:
             self.resume_error = error
         adopt_recorded_defaults(config, self.start)
+        adopt_recorded_commits(config, self.start)
         self.datasets: Datasets | None = None
         self.format: PromptFormat = load_prompt_format(config)
         note_plain_path(config, self.format.model_config)

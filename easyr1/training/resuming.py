@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from easyr1.checkpoint.description import read_description
 from easyr1.checkpoint.manifest import amend
 from easyr1.checkpoint.run_folder import Checkpoint, RunFolder, open_checkpoint, step_folders
 from easyr1.config.on_resume import Change
@@ -13,6 +14,7 @@ from easyr1.data.dataset import Datasets
 from easyr1.files import set_aside
 from easyr1.messages import UserError, listing, log
 from easyr1.methods.protocol import CheckpointPart
+from easyr1.models.source import forget_commits, hub_ids, local_folder, pin_commits
 from easyr1.tracking.report.page import logged_stages
 from easyr1.training.saving import has_stopped_early
 from easyr1.training.settings import Difference, Settings, differences
@@ -78,6 +80,23 @@ def adopt_recorded_defaults(config: Config, start: Start | None) -> None:
     if config.data.control_tokens_as_text is None:
         recorded = Settings.recorded_in(start.checkpoint).values if start else {}
         config.data.control_tokens_as_text = recorded.get("data.control_tokens_as_text", True)
+
+
+def adopt_recorded_commits(config: Config, start: Start | None) -> None:
+    """Read each Hub model at the commit that the checkpoint's run read, and any other at its `main`."""
+    forget_commits()
+    if start is None or start.checkpoint.state is None:
+        return
+    commits = start.state.get("hub_commits")
+    if commits is None:  # an earlier release's checkpoint, which tells only the actor's
+        actor = read_description(start.checkpoint.path / "actor")
+        commits = {actor.model_path: actor.commit} if actor.commit else {}
+    for hub_id in commits.keys() & hub_ids(config):
+        try:
+            local_folder(hub_id, weights=False, revision=commits[hub_id])
+            pin_commits({hub_id: commits[hub_id]})
+        except UserError:  # as after its history was squashed. `compare` still finds any change in the weights.
+            log.warning(f"This run began with commit {commits[hub_id]} of {hub_id}, which cannot be had. Trying main.")
 
 
 def restore_data_order(start: Start, datasets: Datasets) -> None:

@@ -20,6 +20,7 @@ from easyr1.methods.protocol import CheckpointPart, Method
 from easyr1.methods.registry import create_method
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import read_chat_template, why_no_sharing
+from easyr1.models.source import hub_commits
 from easyr1.rewards.routing import Rewards
 from easyr1.tracking.stopwatch import Stopwatch
 from easyr1.tracking.tracker import Tracker
@@ -31,6 +32,7 @@ from easyr1.training.progress import Progress
 from easyr1.training.provenance import training_record
 from easyr1.training.resuming import (
     Start,
+    adopt_recorded_commits,
     adopt_recorded_defaults,
     announce,
     announce_changes,
@@ -91,11 +93,16 @@ class Run:
         self.rewards, self.environments = rewards, environments
         self.start = choose_start(config, folder)
         adopt_recorded_defaults(config, self.start)
+        adopt_recorded_commits(config, self.start)
         self.format, self.datasets, self.method = check_inputs(config, rewards, environments, is_new=not self.start)
         media = self.datasets.media_paths() if config.trainer.nnodes > 1 else ()
-        self.spec = WorkerSpec(config, self.method.losses, read_chat_template(config), folder.marker, media_paths=media)
+        template, commits = read_chat_template(config), hub_commits(config)
+        self.spec = WorkerSpec(
+            config, self.method.losses, template, folder.marker, media_paths=media, hub_commits=commits
+        )
         workers = f"{config.world_size} {config.trainer.device} {'worker' if config.world_size == 1 else 'workers'}"
         model = config.worker.actor.model.model_path
+        model += f" (commit {commits[model][:8]})" if model in commits else ""
         engine = f", to generate with {config.worker.rollout.name}" if config.generates else ""
         log.info(f"Loading {model} on {workers}{engine}.")
         self.record = RunRecord(config, self.format, self.datasets, self.start)

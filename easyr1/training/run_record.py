@@ -9,7 +9,7 @@ from easyr1.config.schema import Config
 from easyr1.data.dataset import Datasets
 from easyr1.messages import UserError
 from easyr1.models.prompt_format import PromptFormat
-from easyr1.models.source import local_folder
+from easyr1.models.source import hub_commits, local_folder
 from easyr1.training import resuming
 from easyr1.training.resuming import Start
 from easyr1.training.settings import Settings
@@ -59,6 +59,7 @@ class RunRecord:
     def state_dict(self) -> dict[str, object]:
         return {
             "fingerprints": self.fingerprints,
+            "hub_commits": hub_commits(self.config),
             "sets": [[name, tasks.fingerprint] for name, tasks in self.sets.items()],
             "settings": vars(self.settings),
             "settings_history": self.history,
