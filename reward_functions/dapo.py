@@ -3,6 +3,7 @@
 Goes with examples/format_prompt/dapo.jinja. Filter on `accuracy_normalized`, which is 0 or 1.
 """
 
+import functools
 import re
 from typing import Any
 
@@ -10,11 +11,13 @@ from math_verify import parse, verify
 
 REWARD_NAME = "dapo"
 REWARD_TYPE = "batch"
+STATELESS = True  # so many processes may run it. Remove this if you add state, a model or calls to a server.
 
 ANSWER_LINE = re.compile(r"answer[\s*]*+:[\s*]*+(.+)", re.IGNORECASE)
 TAIL_CHARACTERS = 300  # the answer line must be within this many of the response's end
 
 
+@functools.lru_cache(maxsize=1024)  # many of a group's answers are the same
 def is_equivalent(answer: str, truth: str) -> bool:
     """Whether the two expressions are equal, as text or by math-verify.
 

@@ -1,5 +1,6 @@
 r"""Maths with the answer in `\boxed{}`, checked by math-verify. Goes with examples/format_prompt/math.jinja."""
 
+import functools
 import re
 from typing import Any
 
@@ -7,6 +8,7 @@ from math_verify import parse, verify
 
 REWARD_NAME = "math"
 REWARD_TYPE = "batch"
+STATELESS = True  # so many processes may run it. Remove this if you add state, a model or calls to a server.
 
 # The atomic groups keep the match linear on a response that repeats itself.
 FORMAT = re.compile(r"\s*<\s*think\s*>(?>.*?<\s*/\s*think\s*>)(?>.*?\\boxed\{).*\}", re.DOTALL)
@@ -23,6 +25,7 @@ def last_boxed(text: str) -> str | None:
     return None
 
 
+@functools.lru_cache(maxsize=1024)  # many of a group's answers are the same
 def is_equivalent(answer: str, truth: str) -> bool:
     """Whether the two expressions are equal, as text or by math-verify.
 

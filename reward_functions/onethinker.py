@@ -20,6 +20,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 REWARD_NAME = "onethinker"
 REWARD_TYPE = "batch"
+STATELESS = True  # so many processes may run it. Remove this if you add state, a model or calls to a server.
 
 TAG = re.compile(r"<\s*+(/?)\s*+(think|answer)\s*+>")
 FORMAT = re.compile(r"<think>.*</think>\s*<answer>.*</answer>", re.DOTALL)

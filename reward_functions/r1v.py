@@ -7,6 +7,7 @@ from mathruler.grader import grade_answer
 
 REWARD_NAME = "r1v"
 REWARD_TYPE = "sequential"
+STATELESS = True  # so many processes may run it. Remove this if you add state, a model or calls to a server.
 
 FORMAT = re.compile(r"<think>(?>.*?</think>\s*<answer>).*</answer>", re.DOTALL)
 ANSWER = re.compile(r"(?>.*?<answer>)(.*?)</answer>", re.DOTALL)

@@ -42,9 +42,8 @@ def main(argv: list[str]) -> int:
     with Rewards(routes) as rewards:
         rewards.wait_ready()
         groups = filter(is_chosen, read_rollouts(path))
-        for group, scores in _score_groups(
-            groups, rewards, max_pending=2 * max(own.num_cpus for own in routes.values())
-        ):
+        processes = max(pool.size for pool in rewards.pools.values())
+        for group, scores in _score_groups(groups, rewards, max_pending=2 * processes):
             comparison.add(group, scores)
     if not comparison.responses:
         raise UserError(f"--split {options.split}: {path} has {splits}." if splits else f"{path} is empty.")

@@ -458,7 +458,9 @@ class RewardConfig:
     )
     normalize: bool = key(False, "Standardise each of the `functions` within a group, before they are added up.")
     skip_special_tokens: bool = key(True, "Leave special tokens out of the response's text.")
-    num_cpus: int = key(1, "Processes that run the reward function.", ge=1)
+    num_cpus: int | None = key(
+        None, "Processes that run the reward. Default: 1, or [by the machine](rewards.md#where-it-runs).", ge=1
+    )
     groups_per_call: int | None = key(
         None, "Most groups in one call. Default: about 64 responses. With 1, no call depends on the layout.", ge=1
     )

@@ -41,6 +41,7 @@ class RewardFunction:
     convention: str
     needs_ids: bool = False  # the inputs must carry `response_ids`
     warning: str = ""  # for the user, if the convention was a doubtful guess
+    is_stateless: bool = False  # the script says that any number of processes may run it
 
 
 def adapt(plugin: Plugin, kwargs: _Keywords, reward_type: str | None, convention: str) -> RewardFunction:

@@ -13,6 +13,7 @@ from easyr1.plugins import Plugin
 from easyr1.rewards.health import RewardMonitor
 from easyr1.rewards.inputs import RewardInput, RewardScore
 from easyr1.rewards.isolation import Scorer
+from easyr1.rewards.pool_size import pool_size, usable_cores, usable_memory
 from easyr1.rewards.process import ScoreRequest, ScoringProcess
 from easyr1.rewards.scores import Outcome
 
@@ -25,26 +26,27 @@ class _ScoringJob(NamedTuple):
 
 
 class RewardPool:
-    """`num_cpus` scoring processes, each driven by a thread that takes jobs from one queue.
+    """Scoring processes, each driven by a thread that takes jobs from one queue.
+
+    There are `num_cpus`. If that is unset there is one, since a script may count its calls, hold a model or limit its
+    requests to a server. Only one that says it is `STATELESS` then gets as many as suit the machine.
 
     The processes start in the background, so the constructor does not wait for the script's import.
     """
 
-    def __init__(self, config: RewardConfig, key: str = "worker.reward.reward_function") -> None:
+    def __init__(self, config: RewardConfig, key: str = "worker.reward.reward_function", pools: int = 1) -> None:
+        """`pools` is how many the run has, this one included."""
         plugin = Plugin.read(config.reward_function, key)
         self.name = f"{Path(plugin.path).name}:{plugin.name}"
-        self._timeout = config.timeout
+        self._plugin, self._config, self._pools = plugin, config, pools
         self._monitor = RewardMonitor(self.name, config.max_failure_share)
         self._jobs: queue.SimpleQueue[_ScoringJob | None] = queue.SimpleQueue()  # None ends one thread
         self._closed = False
-        self._processes = [ScoringProcess(plugin, config) for _ in range(config.num_cpus)]
-        self._ready: list[Future[None]] = [Future() for _ in self._processes]
-        self._threads = [
-            threading.Thread(target=self._run_jobs, args=(process, ready), name="easyr1-reward", daemon=True)
-            for process, ready in zip(self._processes, self._ready, strict=True)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._lock = threading.Lock()  # so that no process is added while the pool closes
+        self._processes: list[ScoringProcess] = []
+        self._ready: list[Future[None]] = []
+        self._threads: list[threading.Thread] = []
+        self._grow_to(config.num_cpus or 1)
 
     def __enter__(self) -> Self:
         return self
@@ -57,8 +59,13 @@ class RewardPool:
 
         Raises a `UserError` if the script does not import, lacks the function or rejects the kwargs.
         """
-        for ready in self._ready:
+        for ready in self._ready:  # the first process adds any others before it is ready
             ready.result()
+
+    @property
+    def size(self) -> int:
+        """The number of processes. Known after `wait_ready`."""
+        return len(self._processes)
 
     @property
     def convention(self) -> str:
@@ -92,18 +99,33 @@ class RewardPool:
 
     def close(self) -> None:
         """End the processes. Unfinished futures raise `CancelledError`."""
-        self._closed = True
+        with self._lock:
+            self._closed = True
         for process in self._processes:
             process.cancel()
             self._jobs.put(None)
         for thread in self._threads:
             thread.join()
 
+    def _grow_to(self, size: int) -> None:
+        with self._lock:
+            while len(self._processes) < size and not self._closed:
+                process, ready = ScoringProcess(self._plugin, self._config), Future[None]()
+                thread = threading.Thread(
+                    target=self._run_jobs, args=(process, ready), name="easyr1-reward", daemon=True
+                )
+                self._processes.append(process)
+                self._ready.append(ready)
+                self._threads.append(thread)
+                thread.start()
+
     def _run_jobs(self, process: ScoringProcess, ready: Future[None]) -> None:
         """One thread's life: start its process, score jobs until the pool closes, and end the process."""
-        scorer = Scorer(process, self.name, self._timeout)
+        scorer = Scorer(process, self.name, self._config.timeout)
         try:
             process.start()
+            if self._config.num_cpus is None and process.is_stateless and process is self._processes[0]:
+                self._grow_to(pool_size(usable_cores(), usable_memory(), process.memory_bytes, self._pools))
             ready.set_result(None)
         except Exception as error:
             ready.set_exception(error)

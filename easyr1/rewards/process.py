@@ -46,6 +46,8 @@ class ScoringProcess:
         self.reward_type = ""
         self.convention = ""
         self.needs_ids = False
+        self.is_stateless = False
+        self.memory_bytes = 0
 
     def start(self, retry: bool = True) -> SupervisedProcess:
         """The running child, with the script loaded. Raises a `UserError` if the script cannot be loaded."""
@@ -64,6 +66,8 @@ class ScoringProcess:
         self.reward_type = details["reward_type"]
         self.convention = details["convention"]
         self.needs_ids = details["needs_ids"]
+        self.is_stateless = details["is_stateless"]
+        self.memory_bytes = details["memory_bytes"]
         if details["warning"]:
             warn_once(details["warning"])
         return child

@@ -49,10 +49,10 @@ class Rewards:
         self.routes = routes
         self.terms = {route: terms_of(reward) for route, reward in routes.items()}
         self.pools: dict[str, RewardPool] = {}  # by the text of their settings
+        distinct = {repr(term.settings): term.settings for terms in self.terms.values() for term in terms}
         with ExitStack() as stack:
-            for term in (term for terms in self.terms.values() for term in terms):
-                if repr(term.settings) not in self.pools:
-                    self.pools[repr(term.settings)] = stack.enter_context(RewardPool(term.settings))
+            for text, settings in distinct.items():
+                self.pools[text] = stack.enter_context(RewardPool(settings, pools=len(distinct)))
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> Self:

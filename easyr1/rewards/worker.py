@@ -16,6 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import numpy as np
+import psutil
 
 from easyr1.messages import UserError
 from easyr1.plugins import Plugin, explain
@@ -31,7 +32,12 @@ def serve(trainer: TrainerConnection) -> None:
     _seed_generators(0)
     reward = trainer.load_script(_prepare)
     trainer.send_ready(
-        reward_type=reward.reward_type, convention=reward.convention, needs_ids=reward.needs_ids, warning=reward.warning
+        reward_type=reward.reward_type,
+        convention=reward.convention,
+        needs_ids=reward.needs_ids,
+        warning=reward.warning,
+        is_stateless=reward.is_stateless,
+        memory_bytes=psutil.Process().memory_info().rss,
     )
     while True:
         coroutines = []
@@ -50,6 +56,7 @@ def _prepare(
     if reward_type not in (None, "batch", "sequential"):
         raise UserError(f"{plugin.key}: {plugin.path} sets REWARD_TYPE to {reward_type!r}. Use batch or sequential.")
     reward = adapt(plugin, kwargs, reward_type, convention)
+    reward = dataclasses.replace(reward, is_stateless=getattr(plugin.module(), "STATELESS", False) is True)
     if not (getattr(plugin.module(), "LOAD_MEDIA", False) if load_media is None else load_media):
         return reward
     if reward.convention == "pair":

@@ -104,3 +104,13 @@ def test_dapo(shipped, response, length, accuracy, overlong):
 
 def test_dapo_without_a_buffer(shipped):
     assert shipped("dapo")([case("Answer: 1", "1", 100)], 100, 0)[0]["overall"] == 1
+
+
+def test_equal_answers_are_judged_once(shipped, monkeypatch):
+    score, judged = shipped("math"), []
+    verify = score.__globals__["verify"]
+    monkeypatch.setitem(score.__globals__, "verify", lambda *pair, **more: judged.append(pair) or verify(*pair, **more))
+    cases = [("0.5", r"\frac{1}{2}"), ("3", r"\frac{1}{2}"), ("0.5", r"\frac{1}{2}"), ("0.5", "3")]
+    inputs = [{"response": rf"{i} \boxed{{{given}}}", "ground_truth": truth} for i, (given, truth) in enumerate(cases)]
+    assert [one["accuracy"] for one in score(inputs)] == [1, 0, 1, 0]
+    assert len(judged) == 3

@@ -88,9 +88,9 @@ class RolloutRunner:
             )
         scoring = None
         if self.rewards:
-            size = max(
-                1, min(RESPONSES_PER_REWARD_CALL // spec.n, math.ceil(groups / self.config.worker.reward.num_cpus))
-            )
+            # By the config and not by the pool's size, so that the calls are the same on every machine.
+            per_process = math.ceil(groups / (self.config.worker.reward.num_cpus or 1))
+            size = max(1, min(RESPONSES_PER_REWARD_CALL // spec.n, per_process))
             self.rewards.expect_calls_of(size * spec.n)
             size = self.config.worker.reward.groups_per_call or size
             if self.agent and open_ended:  # which of its groups are there to share a call would depend on timing
