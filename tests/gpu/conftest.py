@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from tests.support.simulated_gpu import install_if_asked
+
+install_if_asked()
+
 
 def pytest_runtest_setup(item):
     if not torch.cuda.is_available():

@@ -14,6 +14,7 @@ from easyr1.learner.ranks import Ranks
 from easyr1.records import MiniBatch
 from tests.support.memory import full_trunks
 from tests.support.prompts import config_for, gradients_of, grpo_learner, mixed_trunks
+from tests.support.simulated_gpu import SIMULATED, sized
 from tests.support.timing import beside_plain, milliseconds
 from tests.support.tiny_models import build
 
@@ -23,7 +24,8 @@ TEXT = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 
 VISION = {"hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "depth": 8, "window_size": 112}
 VISION |= {"fullatt_block_indexes": [7]}
 NARROW = {"initializer_range": 0.02}
-BASE = ["trainer.device=cuda", "trainer.n_gpus_per_node=1", "data.max_response_length=330", "worker.rollout.n=5"]
+BASE = ["trainer.device=cuda", "trainer.n_gpus_per_node=1", f"data.max_response_length={sized(330, 9)}"]
+BASE += ["worker.rollout.n=5"]
 BASE += [f"{ACTOR}fsdp.torch_dtype=bf16", f"{ACTOR}optim.strategy=adamw_bf16", f"{ACTOR}max_tokens_per_pack=17000"]
 EAGER = f"{ACTOR}use_torch_compile=false"
 
@@ -35,7 +37,8 @@ def learner_on_gpu(folder, *overrides):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return build("qwen2_5_vl", tmp_path_factory.mktemp("wide"), TEXT | NARROW, VISION | NARROW, "cuda", torch.bfloat16)
+    text, vision = sized(TEXT, {}) | NARROW, sized(VISION, {}) | NARROW
+    return build("qwen2_5_vl", tmp_path_factory.mktemp("wide"), text, vision, "cuda", torch.bfloat16)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +59,7 @@ def plain(model):
 
 
 def pack_of(learner, groups):
-    return full_trunks(learner.config, learner.actor.format, groups, text_tokens=40, image_side=504)
+    return full_trunks(learner.config, learner.actor.format, groups, text_tokens=40, image_side=sized(504, 56))
 
 
 def relative_error(ours, expected):
@@ -105,8 +108,10 @@ def test_the_aligned_tower(fast, plain, compiled, monkeypatch, record_property):
 
 def test_a_frozen_tower_in_batches(model, monkeypatch, record_property):
     tower = learner_on_gpu(model, EAGER, f"{ACTOR}model={{freeze_vision_tower: true, vision_cache_gb: 0}}").actor.tower
-    config = config_for(model, *BASE)
-    spans = [tower.whole(trunk.prompt.media[0]) for trunk in full_trunks(config, tower.packed_model.format, 32, 1, 336)]
+    config, side = config_for(model, *BASE), sized(336, 56)
+    spans = [
+        tower.whole(trunk.prompt.media[0]) for trunk in full_trunks(config, tower.packed_model.format, 32, 1, side)
+    ]
 
     def one_by_one():
         return torch.cat([tower.features([span], CUDA) for span in spans]).float()
@@ -115,6 +120,7 @@ def test_a_frozen_tower_in_batches(model, monkeypatch, record_property):
     record_property("figure", beside_plain(lambda: tower.features(spans, CUDA), one_by_one))
 
 
+@pytest.mark.skipif(SIMULATED, reason="needs a compiler")
 def test_no_length_compiles_again(fast):
     fast.actor.checkpoint_layers(1)
     everything = [*mixed_trunks(fast.actor.format), *pack_of(fast, 8)]
@@ -160,11 +166,11 @@ def test_other_families_compile(tiny_model, family):
 def test_pinned_offloading(record_property):
     """2 GB there and back, beside a plain copy into fresh memory."""
     fast_paths.check_offloading(CUDA)
-    tensors = [torch.randn(2**24, device=CUDA) for _ in range(32)]
+    tensors = [torch.randn(sized(2**24, 2**14), device=CUDA) for _ in range(32)]
     expected, offloader = [each.cpu() for each in tensors], offload.Offloader(tensors, CUDA, pinned=True)
     before = torch.cuda.memory_allocated()
     offloader.offload()
-    assert before - torch.cuda.memory_allocated() == 2**31
+    assert before - torch.cuda.memory_allocated() == sum(each.nbytes for each in expected)
     assert all(map(torch.equal, map(offloader.reachable, tensors), expected))
     pinned = milliseconds(lambda: (offloader.offload(), offloader.wait()))
     assert offloader.pinned and all(map(torch.equal, (each.cpu() for each in tensors), expected))

@@ -9,10 +9,12 @@ from easyr1.models.delta_rule import FLA, IN_TORCH, RuleInput
 from easyr1.models.head import ChunkedHead, Distribution, HeadInput, score_logits
 from easyr1.models.layer_shapes import StateShape
 from easyr1.models.recurrence import MixerInput, Recurrence
+from tests.support.simulated_gpu import SIMULATED, sized
 from tests.support.timing import beside_plain
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
+RESPONSE, VOCABULARY = sized(1000, 10), sized(150_000, 1500)
 
 
 @pytest.mark.parametrize(("head_dim", "causal"), [(32, True), (64, True), (128, True), (72, False), (80, False)])
@@ -30,8 +32,8 @@ def test_an_attention_kernel(kernel, record_property):
     check_kernel(kernel, CUDA, torch.bfloat16, 128, causal=True)
     check_kernel(kernel, CUDA, torch.bfloat16, 128, causal=True, window=11)
     check_kernel(kernel, CUDA, torch.bfloat16, 80, causal=False)
-    segments = [attention.Segment(16000), *[attention.Segment(1000, 0)] * 8]
-    qkv = [torch.randn(24000, heads, 128, device=CUDA).bfloat16().requires_grad_() for heads in (8, 2, 2)]
+    segments = [attention.Segment(16 * RESPONSE), *[attention.Segment(RESPONSE, 0)] * 8]
+    qkv = [torch.randn(24 * RESPONSE, heads, 128, device=CUDA).bfloat16().requires_grad_() for heads in (8, 2, 2)]
 
     def passes(name):
         layout = attention.packed_attention(segments, name, CUDA)
@@ -64,14 +66,14 @@ def test_sdpa_attention_in_fp32(causal):
 
 def head_inputs(tokens):
     generator = torch.Generator(CUDA).manual_seed(0)
-    hidden, weight = (torch.randn(rows, 256, generator=generator, device=CUDA) / 3 for rows in (tokens, 150_000))
-    targets = torch.randint(10, 150_000, (tokens,), generator=generator, device=CUDA)
+    hidden, weight = (torch.randn(rows, 256, generator=generator, device=CUDA) / 3 for rows in (tokens, VOCABULARY))
+    targets = torch.randint(10, VOCABULARY, (tokens,), generator=generator, device=CUDA)
     return hidden.bfloat16().requires_grad_(), weight.bfloat16().requires_grad_(), targets
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_chunked_head(compiled):
-    hidden, weight, targets = head_inputs(4000)
+    hidden, weight, targets = head_inputs(4 * RESPONSE)
     distribution = Distribution(0.8, torch.arange(5, device=CUDA))
     ours = ChunkedHead(distribution, entropy_gradient=True, compile=compiled)(HeadInput(hidden, weight), targets)
     plain = score_logits(hidden @ weight.T, targets, distribution, None)
@@ -80,6 +82,7 @@ def test_the_chunked_head(compiled):
         assert (one - other).float().norm() < 1e-2 * other.float().norm()
 
 
+@pytest.mark.skipif(SIMULATED, reason="needs a real vocabulary")
 def test_the_heads_memory_does_not_grow_with_the_tokens(record_property):
     peaks = []
     for tokens in (4000, 40_000):

@@ -26,6 +26,7 @@ from tests.support.prompts import (
     log_probs_of,
     mixed_trunks,
 )
+from tests.support.simulated_gpu import install_if_asked
 from tests.support.tiny_models import NEWER_VISION, VISION_FAMILIES
 
 pytestmark = pytest.mark.gpu
@@ -74,6 +75,7 @@ def test_the_fast_path_equals_transformers(tiny_model, family):
 
 def run_rank(rank, folder, scratch):
     """With one GPU, both ranks share it and talk over gloo."""
+    install_if_asked()
     own_gpu = torch.cuda.device_count() > 1
     torch.cuda.set_device(device := torch.device("cuda", rank * own_gpu))
     timeout = timedelta(seconds=60)

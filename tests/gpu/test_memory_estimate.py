@@ -13,9 +13,10 @@ from easyr1.engines.registry import load_prompt_format
 from easyr1.learner.ranks import Ranks
 from tests.support.memory import estimate_for, full_trunks, update
 from tests.support.prompts import config_for, grpo_learner
+from tests.support.simulated_gpu import SIMULATED
 from tests.support.tiny_models import build
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(SIMULATED, reason="needs CUDA's allocator and kernels")]
 CUDA, GB, ACTOR = torch.device("cuda", 0), 2**30, "worker.actor."
 TEXT = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16, "vocab_size": 65536}
 TEXT |= {"num_attention_heads": 16, "num_key_value_heads": 4, "initializer_range": 0.02}

@@ -5,11 +5,12 @@ import pytest
 pytest.importorskip("omegaconf")
 
 import numpy as np
-import torch
 
+from easyr1.config.hardware import count_gpus
 from tests.support.agents import ENVIRONMENT, agent_settings
 from tests.support.offloading import OFFLOAD
 from tests.support.runs import MIXED_ROWS
+from tests.support.simulated_gpu import COMMAND_ENV
 
 pytestmark = pytest.mark.gpu
 ON_GPU = [
@@ -104,8 +105,9 @@ def test_an_overflow_restarts_with_a_smaller_plan(project, monkeypatch, caplog):
 
 def test_two_gpus_under_ray(project):
     pytest.importorskip("ray")
-    if torch.cuda.device_count() < 2:
+    if count_gpus() < 2:
         pytest.skip("needs two GPUs")
     folder = project("qwen3_vl", rows=MIXED_ROWS, frame_lists=True)
-    run = folder.command(*ON_GPU, *OFFLOAD, EACH_STEP, "trainer.n_gpus_per_node=2", "trainer.max_steps=4")
+    settings = [*ON_GPU, *OFFLOAD, EACH_STEP, "trainer.n_gpus_per_node=2", "trainer.max_steps=4"]
+    run = folder.command(*settings, env=COMMAND_ENV)
     assert max(run.series("rollout/logprob_gap_mean")) < 0.05

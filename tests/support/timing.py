@@ -5,11 +5,13 @@ import time
 
 import torch
 
+from tests.support.simulated_gpu import sized
+
 
 def milliseconds(work, repeats=5):
     """The median, after one call of warm-up."""
     times = []
-    for _ in range(1 + repeats):
+    for _ in range(1 + sized(repeats, 1)):
         torch.cuda.synchronize()
         start = time.perf_counter()
         work()
