@@ -159,6 +159,13 @@ class ColocatedActor:
     fast_tower: bool  # whether the fast vision tower passed that check too
 
 
+class PooledMemory(NamedTuple):
+    """The bytes of an engine's own memory pools, as torch's allocator counts them."""
+
+    allocated: int = 0
+    reserved: int = 0
+
+
 def _takes_no_adapters(config: Config, model_config: Any, module: str) -> str | None:
     return "it takes no adapters"
 
@@ -189,6 +196,9 @@ class EngineType:
     # While awake it takes all of `worker.rollout.gpu_memory_utilization`, and holds its own copy of the weights in
     # that share, split by `tensor_parallel_size`. The memory estimate reads this.
     reserves_gpu_share: bool = False
+
+    # The memory that torch counts in this process even while the engine sleeps and has given it back.
+    pooled_memory: Callable[[], PooledMemory] = PooledMemory
 
     # Given the run's config, the model's transformers config and a module's name: why that module's LoRA adapter must
     # be merged into its weight, as a clause for a message, or None if the engine takes the adapter as it is.
