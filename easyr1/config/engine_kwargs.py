@@ -1,5 +1,6 @@
-"""Which arguments of `vllm.LLM` may not be given in `worker.rollout.engine_kwargs`, and why."""
+"""`worker.rollout.engine_kwargs`: the default of `max_num_seqs`, and which arguments may not be given, and why."""
 
+import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from easyr1.config.schema import Config
 
 KEY = "worker.rollout.engine_kwargs"
+
+_FEWEST_SEQS, _MOST_SEQS = 256, 1024  # vLLM's own defaults, on a small GPU and on a large one
 
 # Speculative methods. Those with a draft model load it from its own folder, and it is never trained.
 DRAFT_MODEL_METHODS = ("draft_model", "eagle", "eagle3")
@@ -73,6 +76,25 @@ _BREAKING = {
 }
 
 
+def max_num_seqs(config: Config) -> int:
+    """The most responses that one vLLM engine decodes at once. Unless it is given, that is its part of a step's.
+
+    vLLM's default goes by the GPU alone. But it captures a CUDA graph for every 16, and for a recurrent model it does
+    not start without a cache block for each.
+    """
+    rollout, algorithm = config.worker.rollout, config.algorithm
+    if given := rollout.engine_kwargs.get("max_num_seqs"):
+        return given
+    engines = max(config.engine_ranks // rollout.tensor_parallel_size, 1)
+    responses = 1.25 * config.data.rollout_batch_size * rollout.n / engines  # with a margin for an uneven split
+    if algorithm.partial_rollout.enable:
+        responses *= algorithm.partial_rollout.oversampling
+    if algorithm.online_filtering:
+        responses *= 2  # as if half of the groups were kept
+    wanted = max(16 * math.ceil(responses / 16), _FEWEST_SEQS)
+    return min(wanted, _MOST_SEQS, rollout.max_num_batched_tokens)
+
+
 def refused_engine_kwargs(config: Config) -> Iterator[str]:
     """An error for each argument that would break the run, or that another key sets."""
     for name, value in config.worker.rollout.engine_kwargs.items():
@@ -87,6 +109,8 @@ def refused_engine_kwargs(config: Config) -> Iterator[str]:
             )
         elif name == "speculative_config" and value is not None:
             yield from _refused_speculation(value)
+        elif name == "max_num_seqs" and value is not None and not (type(value) is int and value > 0):
+            yield f"{KEY}.max_num_seqs: expected a whole number above 0, got {value!r}."
 
 
 def _find(name: str, table: dict[str, str]) -> str | None:

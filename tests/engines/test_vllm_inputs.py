@@ -43,6 +43,7 @@ def with_engine_kwargs(config, **engine_kwargs):
         ({"dtype": "half"}, "engine_kwargs.dtype: another key decides this. Remove it, and set worker.rollout.dtype."),
         ({"max_lora_rank": 8}, "set worker.actor.model.lora"),
         ({"logprobs_mode": "raw_logprobs"}, "logprobs_mode: cannot be set, since tokens must be drawn"),
+        ({"max_num_seqs": "many"}, "max_num_seqs: expected a whole number above 0"),
         ({"quantization": "awq"}, "unquantized weights"),
         ({"speculative_config": "ngram"}, "expected a mapping"),
         ({"speculative_config": {"method": "mtp"}}, "speculative_config.method: set it to one of"),
@@ -60,7 +61,31 @@ def test_engine_kwargs_cannot_replace_an_argument_that_the_trainer_sets(tiny_mod
     config.trainer.device, config.worker.rollout.dtype = "cuda", "bf16"
     ours = engine_arguments(config, load_prompt_format(config))
     assert ours["max_lora_rank"] == 16
+    del ours["max_num_seqs"]  # only a default
     assert len(list(refused_engine_kwargs(with_engine_kwargs(config, **ours)))) == len(ours)
+
+
+EIGHT_GPUS = ["trainer.n_gpus_per_node=8", "data.rollout_batch_size=512", "worker.rollout.n=5"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "responses", "largest_graph"),
+    [
+        ([], 400, None),  # 320 an engine, and a quarter more
+        (["worker.rollout.tensor_parallel_size=2"], 800, 800),
+        (["algorithm.online_filtering=true"], 800, 800),
+        (["algorithm.partial_rollout={enable: true, oversampling: 3}"], 1024, 1024),
+        (["data.rollout_batch_size=64"], 256, None),
+        (["worker.rollout.max_num_batched_tokens=100"], 100, None),
+        (["worker.rollout.engine_kwargs.max_num_seqs=1500"], 1500, 1504),
+        (["worker.rollout.engine_kwargs={max_num_seqs: 640, compilation_config: {mode: 0}}"], 640, None),
+    ],
+)
+def test_an_engine_is_sized_for_its_part_of_a_step(tiny_model, settings, responses, largest_graph):
+    config = config_for(tiny_model("llama"), "worker.rollout.name=vllm", *EIGHT_GPUS, *settings)
+    arguments = engine_arguments(config, load_prompt_format(config))
+    assert arguments["max_num_seqs"] == responses
+    assert arguments.get("compilation_config", {}).get("max_cudagraph_capture_size") == largest_graph
 
 
 def test_a_draft_model_is_really_loaded_and_survives_sleep(tiny_model):

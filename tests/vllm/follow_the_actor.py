@@ -19,13 +19,42 @@ from easyr1.learner.ranks import Ranks
 from easyr1.models.layer_shapes import is_recurrent
 from easyr1.models.source import DTYPES
 from easyr1.records import Branch, Trunk
-from tests.support.prompts import config_for, grpo_learner, log_probs_of, mixed_trunks
+from tests.support.prompts import config_for, grpo_learner, log_probs_of, mixed_trunks, prompt_with
 from tests.vllm.forgetting import forget_in_sleep
 
 SETTINGS = ["worker.rollout.name=vllm", "data.max_prompt_length=1000", "data.max_response_length=20"]
 SETTINGS += ["worker.rollout.max_num_batched_tokens=1024", "worker.rollout.engine_kwargs.max_num_seqs=16"]
 if torch.cuda.is_available():
     SETTINGS += ["trainer.device=cuda", "worker.rollout.gpu_memory_utilization=0.3"]
+
+
+def passes_to_start(engine, prompts, n, most_passes):
+    """The passes after which every response has begun, at most `most_passes`. All are then aborted."""
+    for index, prompt in enumerate(prompts):
+        engine.submit(Request(index, prompt, n, None, Sampling(most_passes + 1, ignore_eos=True)))
+    passes = 0
+    while passes < most_passes and engine.load.running < n * len(prompts):
+        engine.step()
+        passes += 1
+    assert [len(completion.samples) for completion in engine.abort()] == [n] * len(prompts)
+    return passes
+
+
+def starts(engine, wake):
+    """Start a step of Geometry3K's size. Then abort some groups while their siblings wait, and start it again."""
+    rng = np.random.default_rng(1)
+    prompts = [prompt_with(engine.format, ["image"] * 8, rng) for _ in range(64)]
+    counts = []
+    for some, n, most_passes in [(prompts, 5, 19), (prompts[:8], 5, 1), (prompts, 5, 19), (prompts[:8] * 5, 1, 19)]:
+        wake(2)
+        counts.append(passes_to_start(engine, some, n, most_passes))
+    whole, _, after_abort, as_single_requests = counts
+    return {
+        "whole": whole,
+        "after_abort": after_abort,
+        "as_single_requests": as_single_requests,
+        "prompt_tokens": sum(len(prompt.ids) for prompt in prompts),
+    }
 
 
 def main(folder, *overrides):
@@ -50,10 +79,13 @@ def main(folder, *overrides):
         ]
         return log_probs_of(learner.compute_log_probs(trunks, "actor")).numpy()
 
-    def sample(version):
+    def wake(version):
         engine.sleep()
         weights = learner.weights.stream(DTYPES[config.worker.rollout.dtype], merged.__contains__)
         engine.wake(weights, version, lambda: None)
+
+    def sample(version):
+        wake(version)
         for index, prompt in enumerate(prompts):
             engine.submit(Request(index, prompt, 4, None if unseeded else index, Sampling(20, ignore_eos=True)))
         completions = []
@@ -75,7 +107,10 @@ def main(folder, *overrides):
         "moved": float(np.abs(scores(first) - before).mean()),
         "prompt_tokens": [completion.prompt_tokens for completion in completions],
         "cached_tokens": [completion.cached_tokens for completion in completions],
+        "encoder_tokens": engine.core.input_processor.mm_encoder_cache_size,
     }
+    if is_recurrent(prompt_format.model_config):
+        result["starts"] = starts(engine, wake)
     engine.close()
     print(json.dumps(result))
 

@@ -1,5 +1,6 @@
 """The vLLM engine's own calls, on one real vLLM in this process."""
 
+import copy
 import os
 import threading
 from dataclasses import replace
@@ -15,7 +16,7 @@ from easyr1.engines.protocol import Request, Sampling
 from easyr1.engines.registry import load_prompt_format
 from easyr1.engines.vllm.bans import ban_in_logits
 from easyr1.engines.vllm.engine import VllmEngine
-from easyr1.engines.vllm.startup import start_vllm
+from easyr1.engines.vllm.startup import engine_arguments, start_vllm
 from easyr1.learner.ranks import Ranks
 from easyr1.messages import PromptError, UserError
 from tests.engines.adapter_check import BF16_LORA, assert_follows_a_small_update, finish
@@ -181,6 +182,76 @@ def test_a_weight_that_never_arrives_is_named(started, engine):
 
 def test_no_room_is_kept_for_an_image_that_no_prompt_could_hold(engine):
     assert engine.core.input_processor.mm_encoder_cache_size == 216  # the processor's own limit is 1,337 tokens
+
+
+def test_every_decoding_batch_of_easyr1s_own_config_has_a_cuda_graph(engine, tiny_model):
+    """vLLM's own code chooses the sizes, as it would if the engine were not eager."""
+    from vllm.config import CompilationConfig, CUDAGraphMode
+
+    def largest_graph(compilation):
+        vllm_config = copy.copy(engine.core.vllm_config)
+        vllm_config.model_config = SimpleNamespace(enforce_eager=False)
+        vllm_config.scheduler_config = copy.copy(vllm_config.scheduler_config)
+        for name in ("max_num_seqs", "max_num_batched_tokens"):
+            setattr(vllm_config.scheduler_config, name, arguments[name])
+        vllm_config.compilation_config = CompilationConfig(
+            cudagraph_mode=CUDAGraphMode.FULL_AND_PIECEWISE, **compilation
+        )
+        vllm_config._set_cudagraph_sizes()
+        return max(vllm_config.compilation_config.cudagraph_capture_sizes)
+
+    settings = ["worker.rollout={name: vllm, n: 5, tensor_parallel_size: 2}", "data.rollout_batch_size=512"]
+    config = config_for(tiny_model("qwen2_5_vl"), *settings, "trainer.n_gpus_per_node=8")
+    arguments = engine_arguments(config, engine.format)
+    assert largest_graph(arguments["compilation_config"]) == arguments["max_num_seqs"] >= 512 * 5 // 4
+    assert engine.on_gpu or largest_graph({}) == 512
+
+
+def test_the_learner_keeps_its_threads_and_its_kernel_cache(engine, tiny_model, monkeypatch):
+    """On a GPU, and only there, vLLM's start makes these two changes."""
+    import vllm
+    from vllm.utils.torch_utils import set_torch_threads_for_runtime
+
+    def start(**arguments):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = "vllm/inductor_cache"
+        set_torch_threads_for_runtime()
+        assert torch.get_num_threads() == 1
+        return engine.llm
+
+    monkeypatch.setattr(vllm, "LLM", start)
+    monkeypatch.setattr(torch, "set_num_threads", torch._C.set_num_threads)  # the CPU build has disabled it
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    cache, threads = os.environ["TORCHINDUCTOR_CACHE_DIR"], torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        start_vllm(config_for(tiny_model("qwen2_5_vl"), *SETTINGS), engine.format)
+        assert (torch.get_num_threads(), os.environ["TORCHINDUCTOR_CACHE_DIR"]) == (3, cache)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_triton_is_not_made_to_print_its_autotuning(engine, monkeypatch):
+    from triton import knobs
+    from vllm.utils import jit_monitor
+
+    monkeypatch.setattr(jit_monitor, "HAS_TRITON", True)
+    jit_monitor._setup_triton_autotuning_print()
+    assert not knobs.autotuning.print
+
+
+def test_waking_clears_the_positions_that_padding_rows_read(started, engine, monkeypatch):
+    [runner] = engine.llm.collective_rpc(lambda worker: worker.model_runner)
+    if not hasattr(runner, "model_state"):  # 0.32's CPU build has another runner, so lend it the GPU's state
+        from vllm.v1.worker.gpu.mm import rope
+
+        for name in ("StagedWriteTensor", "UvaBackedTensor"):  # these need CUDA
+            monkeypatch.setattr(rope, name, mock.Mock())
+        state = SimpleNamespace(rope_state=rope.RopeState(3, 8, 216, 216, torch.device("cpu")))
+        monkeypatch.setattr(runner, "model_state", state, raising=False)
+    positions = runner.model_state.rope_state.positions
+    positions.data.fill_(2**40)
+    sync(started)
+    assert not positions.any()
 
 
 def test_it_samples_from_the_adapter_as_trained(started, engine):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 from easyr1.engines.registry import load_prompt_format
 from easyr1.engines.vllm.startup import start_vllm
@@ -54,8 +55,16 @@ def test_families_that_start_with_random_weights(tiny_model, family):
 @pytest.mark.parametrize(
     ("family", "settings"), [("qwen3_5", LORA), pytest.param("qwen3_5_moe", [], marks=pytest.mark.extra)]
 )
-def test_recurrent_families_share_most_of_a_prompt(tmp_path, family, settings):
-    result = follow(build(family, tmp_path, PUBLISHED_HEADS), "bf16", *settings)
+def test_recurrent_families_share_most_of_a_prompt_and_start_together(tmp_path, family, settings):
+    folder = build(family, tmp_path, PUBLISHED_HEADS)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    processor.video_processor.size = {"shortest_edge": 4096, "longest_edge": 25165824}  # as published: 12,288 tokens
+    processor.save_pretrained(folder)
+    sizes = ["worker.rollout.max_num_batched_tokens=8192", "worker.rollout.engine_kwargs.max_num_seqs=400"]
+    result = follow(folder, "bf16", *settings, *sizes)
+    assert result["encoder_tokens"] == 8192  # a pass's worth, and not that clip's
+    starts = result["starts"]
+    assert starts["whole"] == starts["after_abort"] <= 16 and starts["as_single_requests"] <= 4
     assert max(result["gaps"]) < 0.1 * result["moved"]  # bf16's rounding
     assert sum(result["cached_tokens"]) > 0.5 * sum(result["prompt_tokens"])  # at most 0.75, with four responses
 

@@ -11,7 +11,8 @@ import torch
 
 from easyr1.cluster.out_of_memory import PhaseName, phase
 from easyr1.config.schema import Config
-from easyr1.engines.protocol import Engine
+from easyr1.engines.protocol import Engine, PooledMemory
+from easyr1.engines.registry import engine_type
 from easyr1.learner.critic import Critic
 from easyr1.learner.fast_paths import FastPaths
 from easyr1.learner.flops import peak_flops
@@ -81,12 +82,13 @@ class LearnerService:
         return spare_share(self.device)
 
     def usage(self) -> dict[str, float]:
-        """Peak memory since the last call, and the device's peak FLOP rate if it is known."""
+        """Peak memory since the last call, less the engine's pools, and the device's peak FLOP rate if it is known."""
         if self.device.type != "cuda":
             return {}
+        pooled = engine_type(self.config).pooled_memory() if self.colocated_engine else PooledMemory()
         usage = {
-            "max_memory_allocated_gb": torch.cuda.max_memory_allocated() / 2**30,
-            "max_memory_reserved_gb": torch.cuda.max_memory_reserved() / 2**30,
+            "max_memory_allocated_gb": (torch.cuda.max_memory_allocated() - pooled.allocated) / 2**30,
+            "max_memory_reserved_gb": (torch.cuda.max_memory_reserved() - pooled.reserved) / 2**30,
         }
         torch.cuda.reset_peak_memory_stats()
         if peak := peak_flops(self.device):

@@ -19,9 +19,11 @@ from easyr1.engines.vllm.admission import AdmissionQueue
 from easyr1.engines.vllm.bans import ban_in_logits
 from easyr1.engines.vllm.lora import load_adapter, why_merged
 from easyr1.engines.vllm.outputs import AdmittedRequest
-from easyr1.engines.vllm.sleep import sleep_level, zero_deepstack
+from easyr1.engines.vllm.siblings import HeldSiblings
+from easyr1.engines.vllm.sleep import never_free_pools, pooled_memory, sleep_level, zero_stale_inputs
 from easyr1.engines.vllm.startup import choose_address, set_up_process, start_vllm, unlink_shared_memory
 from easyr1.engines.vllm.weights import load_weights
+from easyr1.models.layer_shapes import is_recurrent
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.source import end_of_sequence_ids
 
@@ -46,6 +48,10 @@ class VllmEngine:
         self.lora_request: Any = None  # selects the actor's adapter, if the last sync brought one
         tokens_per_step = self.core.vllm_config.scheduler_config.max_num_batched_tokens
         self.queue = AdmissionQueue(self.core.renderer, prompt_format, tokens_per_step)
+        self.scheduler = self.core.engine_core.engine_core.scheduler
+        self.siblings = HeldSiblings(self.scheduler)
+        caches_prefixes = self.core.vllm_config.cache_config.enable_prefix_caching
+        self.shares_states = caches_prefixes and is_recurrent(prompt_format.model_config)
         self.version: int | None = None
         self.asleep = False
         self.admitted: dict[int, AdmittedRequest] = {}  # by our request id, which vLLM has as a string
@@ -56,7 +62,7 @@ class VllmEngine:
 
     @property
     def load(self) -> EngineLoad:
-        scheduled = {response.request_id for response in self.core.engine_core.engine_core.scheduler.running}
+        scheduled = {response.request_id for response in self.scheduler.running}
         running = [request.running(scheduled) for request in self.admitted.values()]
         return EngineLoad(running=sum(running), waiting=running.count(0) + len(self.queue))
 
@@ -86,9 +92,12 @@ class VllmEngine:
         )
         self.core.add_request(str(request.id), rendered_prompt, parameters, lora_request=self.lora_request)
         self.admitted[request.id] = AdmittedRequest(request, self.core.output_processor)
+        if self.shares_states:
+            self.siblings.hold([state.request_id for state in self.admitted[request.id].states])
 
     def step(self) -> list[Completion]:
         assert self.version is not None, "the engine is asleep"
+        self.siblings.release()
         for request, rendered_prompt in self.queue.admit():
             self._add_request(request, rendered_prompt)
         finished = [output for output in self.core.step() if output.finished]
@@ -107,6 +116,7 @@ class VllmEngine:
         On a GPU vLLM schedules one pass ahead, and that pass is still in flight when its requests end or are aborted.
         """
         self.queue.forget_media()
+        self.siblings.release()
         while self.core.engine_core.engine_core.batch_queue and not self.admitted:
             self.core.step()
 
@@ -124,7 +134,7 @@ class VllmEngine:
             self.llm.wake_up(tags=["weights"])
         adapters = load_weights(self.llm, self.format.model_config.model_type, weights, self.on_gpu)
         self.lora_request = load_adapter(self.llm, adapters, self.lora) if adapters else None
-        self.llm.apply_model(zero_deepstack)
+        self.llm.collective_rpc(zero_stale_inputs)
         after_sync()
         if self.asleep:
             torch.cuda.empty_cache()
@@ -139,6 +149,8 @@ class VllmEngine:
     def close(self) -> None:
         """Shut vLLM down. That also destroys the process group."""
         self.queue.close()
+        if self.asleep:
+            never_free_pools()
         self.core.engine_core.shutdown()
 
 
@@ -156,5 +168,6 @@ VLLM = EngineType(
     starts_once=True,
     needs_process_group=True,
     reserves_gpu_share=True,
+    pooled_memory=pooled_memory,
     why_merged=why_merged,
 )

@@ -60,7 +60,7 @@ def lora_arguments(config: Config, model_config: Any) -> dict[str, Any]:
 
 
 def load_adapter(llm: Any, tensors: dict[str, Tensor], lora: LoraConfig) -> Any:
-    """Install an adapter, and return the `LoRARequest` that selects it. Reloading the weights removed the last one.
+    """Install an adapter in place of the last one, and return the `LoRARequest` that selects it.
 
     `tensors` has each module's whole `lora_A.weight` and `lora_B.weight`, on the host. vLLM scales them in place, and
     each tensor-parallel rank takes its own slice. Its own `add_lora` reads only from files.
@@ -71,6 +71,7 @@ def load_adapter(llm: Any, tensors: dict[str, Tensor], lora: LoraConfig) -> Any:
 
     def install(model: Any) -> None:
         manager, mapper = model.lora_manager, getattr(model, "hf_to_vllm_mapper", None)
+        manager.remove_adapter(_ADAPTER_ID)
         adapter = LoRAModel.from_lora_tensors(
             _ADAPTER_ID,
             tensors,

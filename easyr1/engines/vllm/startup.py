@@ -5,9 +5,12 @@ import dataclasses
 import difflib
 import inspect
 import logging
+import math
 import os
 import socket
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ import psutil
 import torch
 
 from easyr1.config.checks import longest_response
-from easyr1.config.engine_kwargs import KEY
+from easyr1.config.engine_kwargs import KEY, max_num_seqs
 from easyr1.config.load import merged
 from easyr1.config.schema import Config
 from easyr1.engines.vllm.lora import lora_arguments
@@ -30,7 +33,9 @@ from easyr1.models.training_record import with_base_limits
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
 # These kinds of all-reduce map their peers' memory, and each worker sees one GPU. So does the pass that fuses one.
 _ENVIRONMENT |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
-_UNFUSED_ALL_REDUCE = {"compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
+_UNFUSED_ALL_REDUCE = {"pass_config": {"fuse_allreduce_rms": False}}
+_ENVIRONMENT |= {"TRITON_PRINT_AUTOTUNING": "0"}  # vLLM would turn it on, for the learner's kernels too
+_DEFAULT_LARGEST_GRAPH = 512  # vLLM's, in responses
 _CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 # vLLM can share a recurrent state only where it has split a prompt, and by default only at the end of a block. Blocks
 # grow to a state's size, which is over 500 tokens, so a shorter prompt would be computed again for every response.
@@ -85,6 +90,7 @@ def engine_arguments(config: Config, prompt_format: PromptFormat) -> dict[str, A
         "disable_custom_all_reduce": True,  # it needs to see its peers' GPUs, and each worker sees one
         "max_model_len": max_model_len,
         "max_num_batched_tokens": max(rollout.max_num_batched_tokens, max_model_len),
+        "max_num_seqs": max_num_seqs(config),
         "enable_prefix_caching": True,  # what lets a group share its prompt
         "enforce_eager": rollout.enforce_eager or not on_gpu,
         "enable_sleep_mode": on_gpu and config.worker.hybrid_engine,
@@ -104,24 +110,58 @@ def engine_arguments(config: Config, prompt_format: PromptFormat) -> dict[str, A
         # Normalise pixels on the host. On the device the means and deviations are buffers, which dummy loading
         # scrambles and no sync restores, and a video would get the images' values.
         arguments |= {"mm_device_do_normalize": False, "skip_mm_profiling": not on_gpu}
-        arguments |= _image_limit(config, prompt_format)
-    if rollout.tensor_parallel_size > 1:
-        arguments |= _UNFUSED_ALL_REDUCE
+        arguments |= _media_limits(config, prompt_format)
+    if compilation := _graph_sizes(config) | (_UNFUSED_ALL_REDUCE if rollout.tensor_parallel_size > 1 else {}):
+        arguments["compilation_config"] = compilation
     arguments |= lora_arguments(config, prompt_format.model_config)
     return copy.deepcopy(merged(arguments, rollout.engine_kwargs))  # vLLM writes into nested ones
 
 
-def _image_limit(config: Config, prompt_format: PromptFormat) -> dict[str, Any]:
-    """The largest image that vLLM must keep room for: one that fills a prompt. Real ones come already resized.
+def _graph_sizes(config: Config) -> dict[str, int]:
+    """Have vLLM capture CUDA graphs up to the largest batch that it decodes. A larger one would run eagerly.
 
-    Qwen's processors allow 16,384 tokens, and what vLLM sets aside for those would be lost to its cache.
+    The graphs share one memory pool, which vLLM measures and takes out of its cache.
     """
-    if not prompt_format.model_config.model_type.startswith(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")):
+    responses = max_num_seqs(config)
+    chosen_by_user = speculates(config) or "compilation_config" in config.worker.rollout.engine_kwargs
+    if responses <= _DEFAULT_LARGEST_GRAPH or chosen_by_user:
+        return {}
+    return {"max_cudagraph_capture_size": 16 * math.ceil(responses / 16)}
+
+
+def _media_limits(config: Config, prompt_format: PromptFormat) -> dict[str, Any]:
+    """The largest medium that vLLM must keep room for: one that fills a prompt. Real ones come already resized.
+
+    Qwen's processors allow 16,384 tokens for an image, and Qwen3-VL's 12,288 for a clip. What vLLM sets aside for those
+    would be lost to its cache.
+    """
+    model_type = prompt_format.model_config.model_type
+    if not model_type.startswith(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")):
         return {}
     images = prompt_format.processor.image_processor
     token_pixels = (images.patch_size * images.merge_size) ** 2
     size = {"shortest_edge": token_pixels, "longest_edge": token_pixels * config.data.max_prompt_length}
-    return {"mm_processor_kwargs": {"images_kwargs": {"size": size}}}
+    limits = {"images_kwargs": {"size": size}}
+    if model_type.startswith("qwen3"):  # its limit is on a whole clip, in which a token covers several frames
+        frames = prompt_format.processor.video_processor.temporal_patch_size
+        limits["videos_kwargs"] = {"size": {edge: frames * pixels for edge, pixels in size.items()}}
+    return {"mm_processor_kwargs": limits}
+
+
+@contextmanager
+def _keeping_learners_settings() -> Iterator[None]:
+    """Undo what vLLM's start changes for the whole process, which the learner shares.
+
+    It leaves torch one thread. It also moves Inductor's cache, and the name of ours holds the version of our kernels.
+    """
+    threads, cache = torch.get_num_threads(), os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        if cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
 
 
 def start_vllm(config: Config, prompt_format: PromptFormat) -> Any:
@@ -143,7 +183,8 @@ def start_vllm(config: Config, prompt_format: PromptFormat) -> Any:
             "it stays above worker.rollout.max_logprob_gap."
         )
     try:
-        llm = vllm.LLM(**engine_arguments(config, prompt_format))
+        with _keeping_learners_settings():
+            llm = vllm.LLM(**engine_arguments(config, prompt_format))
     except (ValueError, TypeError, NotImplementedError, vllm.exceptions.VLLMValidationError) as error:
         if not engine_kwargs:
             raise
