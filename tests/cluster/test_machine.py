@@ -107,5 +107,11 @@ def test_the_groups_of_a_layout(tiny_model):
 
 def test_versions_outside_the_range_are_named():
     assert not unsupported(installed_versions()) and not unsupported({"torch": "2.11.0+cu130", "vllm": "0.32.1rc1"})
-    old, new = unsupported({"torch": "2.9.1", "transformers": "5.20.0.dev0"})
-    assert "torch 2.11 to 2.13, and this is 2.9.1" in old and "'transformers==5.19.*'" in new
+    old, new = unsupported({"torch": "2.9.1", "transformers": "5.28.0.dev0"})
+    assert "torch 2.11 to 2.16, and this is 2.9.1" in old and "'transformers==5.27.*'" in new
+
+
+def test_cudnns_attention_is_turned_off():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    claim_device(Config(trainer=TrainerConfig(device="cpu")))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
