@@ -15,7 +15,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | head -n 1)
 GPU_PYTHON ?= $(shell $(PYTHON) -c 'import pytest, torch, transformers' 2>/dev/null && echo $(PYTHON) || echo .venv/bin/python)
 
 .PHONY: train test test-slow test-browser chromium test-games test-wheel test-vllm test-s3 test-slurm lint gpu-check soak lock
-.PHONY: test-vllm-newest test-image
+.PHONY: test-vllm-newest test-image test-simulated-gpu
 
 train: .venv/installed
 	.venv/bin/python -m easyr1.main config=$(CONFIG) $(ARGS)
@@ -25,6 +25,10 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	$(PYTEST) -m slow $(ARGS)
+
+# The device cannot be uninstalled from a process, so these tests share theirs with no others.
+test-simulated-gpu: .venv/installed
+	SIMULATED_GPU=1 $(PYTEST) tests/gpu $(ARGS)
 
 test-browser: .venv/installed chromium
 	$(PYTEST) -m browser $(ARGS)
