@@ -40,7 +40,8 @@ def train_on_gpu(folder, *settings):
 
 def assert_same_run(run, expected):
     assert min(run.series("perf/max_memory_allocated_gb")) > 0 and min(expected.series("actor/grad_norm")) > 0
-    assert run.responses == expected.responses
+    if expected.series("reward/overall"):  # SFT samples nothing
+        assert run.responses == expected.responses
     for line, expected_line in zip(run.untimed_log, expected.untimed_log, strict=True):
         assert line == pytest.approx(expected_line, rel=1e-3, abs=1e-4)
     for role in ("actor", "critic"):

@@ -12,6 +12,7 @@ from easyr1.learner import fast_paths, offload
 from easyr1.learner.packing import Pack
 from easyr1.learner.ranks import Ranks
 from easyr1.records import MiniBatch
+from tests.support.marks import extra
 from tests.support.memory import full_trunks
 from tests.support.prompts import config_for, gradients_of, grpo_learner, mixed_trunks
 from tests.support.simulated_gpu import SIMULATED, sized
@@ -73,6 +74,7 @@ def test_every_fast_path_passes_its_start_up_check(fast, record_property):
     assert paths.fast_tower and paths.compiled_layers and paths.compiled_blocks and paths.compiled_head
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("checkpointed", [2, 1, 0])
 def test_compiled_layers(fast, plain, checkpointed, record_property):
     """Two layers and eight vision blocks, on 16,000 tokens. The plain ones are all checkpointed."""
@@ -89,6 +91,7 @@ def test_compiled_layers(fast, plain, checkpointed, record_property):
     plain.optimizer.zero_grad()
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_aligned_tower(fast, plain, compiled, monkeypatch, record_property):
     """Eight checkpointed blocks, on 15,500 patches."""
@@ -106,6 +109,7 @@ def test_the_aligned_tower(fast, plain, compiled, monkeypatch, record_property):
     plain.optimizer.zero_grad()
 
 
+@pytest.mark.extra
 def test_a_frozen_tower_in_batches(model, monkeypatch, record_property):
     tower = learner_on_gpu(model, EAGER, f"{ACTOR}model={{freeze_vision_tower: true, vision_cache_gb: 0}}").actor.tower
     config, side = config_for(model, *BASE), sized(336, 56)
@@ -133,7 +137,7 @@ def test_no_length_compiles_again(fast):
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", *extra("qwen3_vl", "smolvlm")])
 def test_a_pack_never_waits_for_the_gpu(tiny_model, family, frozen):
     if family == "smolvlm":
         pytest.importorskip("num2words")
@@ -153,6 +157,7 @@ def test_a_pack_never_waits_for_the_gpu(tiny_model, family, frozen):
     assert all(each.grad.isfinite().all() for each in learner.weights.trainable.values())
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "smolvlm"])
 def test_other_families_compile(tiny_model, family):
     if family == "smolvlm":

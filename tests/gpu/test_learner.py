@@ -18,6 +18,7 @@ from easyr1.engines.registry import load_prompt_format
 from easyr1.learner.ranks import Ranks
 from easyr1.records import MiniBatch
 from tests.support import oracle
+from tests.support.marks import extra
 from tests.support.prompts import (
     assert_same_gradients,
     config_for,
@@ -32,6 +33,7 @@ from tests.support.tiny_models import NEWER_VISION, VISION_FAMILIES
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
 EAGER = "worker.actor.use_torch_compile=false"
+FAMILIES = [*VISION_FAMILIES, *NEWER_VISION, "llama", "qwen3", "mistral"]
 BF16 = ["worker.actor.fsdp.torch_dtype=bf16", "worker.actor.fsdp.mp_param_dtype=bf16"]
 
 
@@ -57,7 +59,7 @@ def errors(ours, expected):
     return float((ours[0] - expected[0]).abs().mean()), float((flat[0] - flat[1]).norm() / flat[1].norm())
 
 
-@pytest.mark.parametrize("family", [*VISION_FAMILIES, *NEWER_VISION, "llama", "qwen3", "mistral"])
+@pytest.mark.parametrize("family", ["qwen3_5", *extra(*(each for each in FAMILIES if each != "qwen3_5"))])
 def test_the_fast_path_equals_transformers(tiny_model, family):
     if family in ("smolvlm", "idefics3"):
         pytest.importorskip("num2words")
@@ -91,6 +93,7 @@ def run_rank(rank, folder, scratch):
     dist.destroy_process_group()
 
 
+@pytest.mark.extra
 def test_ulysses_and_fsdp_on_two_ranks(tiny_model, tmp_path):
     folder = tiny_model("qwen3_vl")
     expected = on_cpu(folder)

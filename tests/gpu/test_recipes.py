@@ -1,5 +1,6 @@
 """The recipes for 8 GPUs, on one GPU and a tiny model. They keep bf16, FSDP2, their templates and their rewards."""
 
+import io
 import json
 
 import pytest
@@ -7,8 +8,6 @@ import pytest
 pytest.importorskip("omegaconf")
 pytest.importorskip("av")
 pytest.importorskip("math_verify")
-
-import io
 
 import numpy as np
 import pyarrow as pa

@@ -1,5 +1,7 @@
 """Short runs on a GPU, with the transformers engine. tests/vllm covers the other."""
 
+import json
+
 import pytest
 
 pytest.importorskip("omegaconf")
@@ -7,12 +9,13 @@ pytest.importorskip("omegaconf")
 import numpy as np
 
 from easyr1.config.hardware import count_gpus
+from tests.doctor.test_command import DOCTOR
 from tests.support.agents import ENVIRONMENT, agent_settings
 from tests.support.offloading import OFFLOAD
 from tests.support.runs import MIXED_ROWS
-from tests.support.simulated_gpu import COMMAND_ENV
+from tests.support.simulated_gpu import COMMAND_ENV, SIMULATED, sized
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.extra]
 ON_GPU = [
     "trainer.device=cuda",
     "trainer.n_gpus_per_node=1",
@@ -48,14 +51,32 @@ SETTINGS = {
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_run_learns_resumes_and_exports(project, name, record_property, caplog):
     folder = project("qwen2_5_vl", rows=MIXED_ROWS, frame_lists=True)
-    folder.train(*ON_GPU, *SETTINGS[name], "trainer.max_steps=6")
-    run = folder.train(*ON_GPU, *SETTINGS[name], "trainer.max_steps=30")
+    first, last = sized((6, 30), (1, 2))
+    folder.train(*ON_GPU, *SETTINGS[name], f"trainer.max_steps={first}")
+    run = folder.train(*ON_GPU, *SETTINGS[name], f"trainer.max_steps={last}")
     rewards, gaps = run.series("reward/overall"), run.series("rollout/logprob_gap_mean")
     record_property("figure", f"reward {np.mean(rewards[:3]):.2f} to {np.mean(rewards[-3:]):.2f}, gap {max(gaps):.3f}")
-    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.15
+    assert min(run.series("actor/grad_norm")[:2]) > 0
+    if not SIMULATED:  # which has time for too few steps
+        assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.15
     assert max(gaps) < 0.05 and not any(run.series("actor/skipped_updates"))
-    assert "Resuming from step 6" in caplog.text and "Restarting" not in caplog.text
-    assert (run.folder / "global_step_30/actor/huggingface/model.safetensors").exists()
+    assert f"Resuming from step {first}" in caplog.text and "Restarting" not in caplog.text
+    assert (run.folder / f"global_step_{last}/actor/huggingface/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5", "qwen3_vl_moe", "smolvlm", "internvl", "glm4v", "gemma4_moe", "llava_onevision", "mistral"]
+)
+def test_a_family_samples_what_its_learner_scores(project, family, record_property):
+    """Recurrent layers, experts, windows and the plain path each have their own code in the engine."""
+    if family == "smolvlm":
+        pytest.importorskip("num2words")
+    folder = project(family, rows=[[]] * 2 if family == "mistral" else [["image"], ["video"]], frame_lists=True)
+    small = ["data.rollout_batch_size=2", "worker.actor.global_batch_size=2", "data.max_prompt_length=2000"]
+    run = folder.train("trainer={device: cuda, n_gpus_per_node: 1, max_steps: 1}", EAGER, *small)
+    [gap], [grad_norm] = run.series("rollout/logprob_gap_mean"), run.series("actor/grad_norm")
+    record_property("figure", f"gap {gap:.3f}")
+    assert gap < 0.05 and grad_norm > 0
 
 
 @pytest.mark.parametrize("mode", ["ppo", "webrl", "sdar"])
@@ -103,11 +124,28 @@ def test_an_overflow_restarts_with_a_smaller_plan(project, monkeypatch, caplog):
     assert run.series("perf/checkpointed_layers") == [0, 0, 2, 2]
 
 
-def test_two_gpus_under_ray(project):
+@pytest.fixture
+def two_gpus():
     pytest.importorskip("ray")
     if count_gpus() < 2:
         pytest.skip("needs two GPUs")
+
+
+def test_two_gpus_under_ray(project, two_gpus):
     folder = project("qwen3_vl", rows=MIXED_ROWS, frame_lists=True)
-    settings = [*ON_GPU, *OFFLOAD, EACH_STEP, "trainer.n_gpus_per_node=2", "trainer.max_steps=4"]
+    settings = [*ON_GPU, *OFFLOAD, EACH_STEP, "trainer.n_gpus_per_node=2", f"trainer.max_steps={sized(4, 2)}"]
     run = folder.command(*settings, env=COMMAND_ENV)
     assert max(run.series("rollout/logprob_gap_mean")) < 0.05
+
+
+def test_an_engine_with_a_gpu_of_its_own(project, two_gpus):
+    run = project().command(*ON_GPU, "trainer.n_gpus_per_node=2", "worker.hybrid_engine=false", env=COMMAND_ENV)
+    assert len(gaps := run.series("rollout/logprob_gap_mean")) == 2 and max(gaps) < 0.05
+
+
+def test_the_doctor(project, two_gpus, tmp_path):
+    settings = [*ON_GPU, *OFFLOAD, "trainer.n_gpus_per_node=2", "--json", str(tmp_path / "report.json")]
+    project("qwen2_5_vl").command(*settings, program=DOCTOR, env=COMMAND_ENV)
+    findings = json.loads((tmp_path / "report.json").read_text())["findings"]
+    passed = {each["check"] for each in findings if each["status"] == "passed"}
+    assert passed > {"driver", "GPU memory", "collectives for the learners", "pinned offloading", "resume"}

@@ -101,5 +101,4 @@ def test_a_response_continues_its_prompts_state(interpreter, dtype, as_one_op):
     pairs = [(output, expected), *zip(gradients, torch.autograd.grad(expected, leaves, upstream.double()), strict=True)]
     pairs += [] if as_one_op else [(states, torch.stack(finals))]
     errors = [float((ours - true.detach()).norm() / true.detach().norm()) for ours, true in pairs]
-    print(f"relative errors: {max(errors):.1e}")
     assert max(errors) < (1e-5 if dtype == torch.float32 else 3e-3), errors

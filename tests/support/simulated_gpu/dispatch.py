@@ -103,9 +103,7 @@ class Checks(TorchDispatchMode):
             values = [args[place] if place < len(args) else kwargs.get(key) for place, key in writes]
             written = {id(tensor): tensor for tensor in _tensors(values)}
             on_host = [tensor for tensor, block in placed if type(block) is not DeviceBlock]
-            is_transfer = (name == "copy_" and from_device and on_host and args[1].ndim + args[1].is_cuda) or (
-                name == "_to_copy" and from_device != to_device
-            )
+            is_transfer = from_device and on_host if name == "copy_" else from_device != to_device
             if from_device and on_host and name != "copy_":
                 _require_one_device(operator, name, args, kwargs, on_host, written)
             for tensor, block in inputs:

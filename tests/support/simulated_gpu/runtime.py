@@ -75,7 +75,7 @@ _CUDA = {
     "get_device_name": _answering(NAME),
     "get_device_capability": _answering((9, 0)),
     "get_device_properties": lambda device=None: SimpleNamespace(
-        name=NAME, major=9, minor=0, total_memory=CARD.capacity
+        name=NAME, major=9, minor=0, total_memory=CARD.capacity, memory_clock_rate=2_619_000, memory_bus_width=5120
     ),
     "manual_seed_all": _answering(None),  # the device draws from the CPU's generator
     "get_rng_state": lambda device=None: torch.get_rng_state(),

@@ -13,16 +13,7 @@ from tests.support.simulated_gpu.dispatch import landing_on
 CPU = torch.device("cpu")
 _FACTORIES = ["empty", "zeros", "ones", "full", "rand", "randn", "randint"]
 _LIKE = [f"{name}_like" for name in _FACTORIES]
-_FACTORIES += [
-    "arange",
-    "eye",
-    "linspace",
-    "randperm",
-    "empty_strided",
-    "scalar_tensor",
-    "tril_indices",
-    "triu_indices",
-]
+_FACTORIES += ["arange", "eye", "linspace", "randperm", "empty_strided", "scalar_tensor"]
 
 
 class _Transfer(torch.autograd.Function):
