@@ -18,7 +18,7 @@ import xxhash
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, MetadataIndex
 from torch.distributed.checkpoint.utils import _create_file_view
 from torch.distributed.tensor import DTensor
 
@@ -211,6 +211,12 @@ class _RestrictedReader(dcp.FileSystemReader):
         return self.metadata
 
 
+def _memory_format_named(owner: Any, name: str) -> _MEM_FORMAT_ENCODING:
+    if owner is not _MEM_FORMAT_ENCODING or name not in _MEM_FORMAT_ENCODING.__members__:
+        raise pickle.UnpicklingError(f"it asks for the attribute {name}, which is not allowed")
+    return _MEM_FORMAT_ENCODING[name]
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     """Unpickles `.metadata`, allowing only the classes that it is made of."""
 
@@ -233,6 +239,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name == "PosixPath":  # Python 3.13 moved it
             return PurePosixPath
+        if (module, name) == ("builtins", "getattr"):  # how early releases of Python 3.11 pickle an enum's member
+            return _memory_format_named
         if f"{module}.{name}" in self.ALLOWED or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")

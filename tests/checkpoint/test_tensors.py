@@ -1,3 +1,4 @@
+import enum
 import errno
 import json
 import pickle
@@ -80,6 +81,20 @@ def test_metadata_cannot_run_code(tmp_path):
     with pytest.raises(UserError, match="mkdir, which is not allowed"):
         load({}, tmp_path, None)
     assert not (tmp_path / "ran").exists()
+
+
+def test_metadata_of_debian_12s_python_opens_and_reaches_no_other_attribute(tmp_path, monkeypatch):
+    """Python 3.11.2 pickles an enum's member as `getattr(its class, its name)`."""
+    monkeypatch.setattr(enum.Enum, "__reduce_ex__", lambda member, _: (getattr, (type(member), member.name)))
+    start_save({"w": torch.ones(3)}, tmp_path, None).result()
+    state = {"w": torch.zeros(3)}
+    load(state, tmp_path, None)
+    metadata = (tmp_path / ".metadata").read_bytes()
+    assert b"getattr" in metadata and state["w"].tolist() == [1, 1, 1]
+    other = b"__init_subclass__".ljust(len(b"TORCH_CONTIGUOUS_FORMAT"))
+    (tmp_path / ".metadata").write_bytes(metadata.replace(b"TORCH_CONTIGUOUS_FORMAT", other))
+    with pytest.raises(UserError, match=r"attribute __init_subclass__ *, which is not allowed"):
+        load(state, tmp_path, None)
 
 
 def test_a_chunk_cannot_run_code_in_an_export(tmp_path):
