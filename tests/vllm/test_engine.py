@@ -87,6 +87,18 @@ def test_an_abort_returns_the_tokens_so_far(started, engine):
         assert sample.log_probs.tolist() == full.log_probs[:count].tolist()
 
 
+def test_vllm_wakes_for_the_weights_first_and_for_its_cache_only_after_the_sync(started, engine):
+    """The CPU's worker frees nothing, but vLLM's executor and scheduler go through the states of a GPU's sleep."""
+    [request] = requests_for(engine, 1, 2, Sampling(4))
+    expected, executor = finish(engine, [request]), engine.core.engine_core.engine_core.model_executor
+    with mock.patch.object(engine, "on_gpu", True):
+        engine.sleep()
+    asleep = [set(executor.sleeping_tags)]
+    engine.wake(started.learner.stream_weights(torch.bfloat16), 7, lambda: asleep.append(set(executor.sleeping_tags)))
+    assert asleep == [{"weights", "kv_cache"}, {"kv_cache"}] and not engine.llm.llm_engine.is_sleeping()
+    assert as_lists(finish(engine, [request])) == as_lists(expected)
+
+
 def test_requests_beyond_max_num_seqs_wait(engine):
     [request] = requests_for(engine, 1, 4, Sampling(16, ignore_eos=True))
     for index in range(3):
