@@ -27,6 +27,8 @@ _DYNAMO = {
     "recompile_limit": 64,
     # By default a sharded module is taken never to change. But LoRA's scale does, for the reference's pass.
     "skip_fsdp_guards": False,
+    # The `kernels` package sets a global around each attention module and resets it, which a checkpoint would refuse.
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
 }
 
 
