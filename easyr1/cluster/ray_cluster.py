@@ -73,7 +73,8 @@ def _join(config: Config) -> None:
     except ConnectionError as error:
         raise UserError(
             f"trainer.nnodes={config.trainer.nnodes} needs a running Ray cluster, and none answered. Run `ray start "
-            "--head` here and `ray start --address=HEAD:6379` on the other machines, or set RAY_ADDRESS."
+            "--head` here and `ray start --address=HEAD:6379` on the other machines, or set RAY_ADDRESS. "
+            "Each needs the same RAY_AUTH_MODE and RAY_AUTH_TOKEN as this command."
         ) from error
 
 

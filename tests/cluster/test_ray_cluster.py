@@ -54,6 +54,8 @@ def test_under_uv_run_the_workers_stay_in_the_working_folder(started):
 
 def test_a_command_without_the_token_is_refused_and_told_why(started):
     folder, _, environment, seen = started
-    environment = environment | {"RAY_ADDRESS": seen["address"], "HOME": str(folder)}
+    on_loopback = {"RAY_ADDRESS": seen["address"], "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment = environment | on_loopback | {"HOME": str(folder)}
     other = subprocess.run([sys.executable, "-c", DRIVER], env=environment, input="", capture_output=True, text=True)
-    assert "UserError: This command and the Ray cluster share no token" in other.stderr
+    message = other.stderr.partition("easyr1.messages.UserError: ")[2]
+    assert other.returncode == 1 and "RAY_AUTH_TOKEN" in message
