@@ -98,7 +98,9 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=3, help="timed steps per trainer")
     parser.add_argument("--offline", action="store_true", help="random weights of the same sizes, instead of downloads")
     parser.add_argument(
-        "--study", choices=["ablations", "scaling", "overlap", "rollouts", "cost", "rank"], help="measure this instead"
+        "--study",
+        choices=["ablations", "scaling", "overlap", "rollouts", "cost", "generation", "rank"],
+        help="measure this instead. generation is the cost study without the learner.",
     )
     parser.add_argument(
         "--engine", choices=["transformers", "vllm"], default="transformers", help="for --study rollouts"
@@ -140,6 +142,10 @@ def main() -> int:
                 from benchmark.cost.study import study
 
                 results = study(Path(scratch))
+            elif options.study == "generation":
+                from benchmark.cost.generation import study
+
+                results = study(Path(scratch), learner_seconds={})
             elif options.study == "rank":
                 from benchmark.one_rank import study
 

@@ -9,11 +9,14 @@ import json
 import pytest
 import torch
 from benchmark.cost.counter import GPU, Counter
-from benchmark.cost.generation import FILTERING, count_generation
+from benchmark.cost.counts import MEMORY_RATE
+from benchmark.cost.generation import FILTERING, count_generation, workload_of
+from benchmark.cost.replay import Replay, RewardCost, Workload
 from benchmark.fresh import in_fresh_process
 from benchmark.recipes import RECIPES
 from benchmark.step import OFFLOADING
 
+from tests.support.prompts import config_for
 from tests.support.runs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -129,3 +132,27 @@ def test_filtering_pays_for_one_tail(tmp_path):
     counts = count_generation(tmp_path, FILTERING, steps=1)
     assert counts["passes"] < 1.05 * 2048 and counts["aborted_tokens"] < 0.15 * counts["tokens"]
     assert counts["lower_bound_s"] < 0.55 * BASELINE["Generation"]["filtering"]["lower_bound_s"]
+
+
+def test_a_pass_of_qwen3_5_moves_its_weights_its_attention_cache_and_its_states(tmp_path):
+    """From the published sizes: 8 attention layers with 4 key heads of 256, and 24 with 32 states of 128 x 128."""
+    recipe = RECIPES["qwen3_5"]
+    price = workload_of(recipe, recipe.config(tmp_path)).price
+    idle = price(0, 0, 0, 0)
+    assert idle * MEMORY_RATE == pytest.approx(2 * 7.94e9, rel=0.01)  # 9B, less the embedding
+    assert (price(0, 0, 0, 1) - idle) * MEMORY_RATE == pytest.approx(8 * 2 * 4 * 256 * 2)
+    assert (price(0, 0, 1, 0) - idle) * MEMORY_RATE == pytest.approx(2 * 24 * 4 * (32 * 128 * 128 + 4 * 8192))
+
+
+@pytest.mark.parametrize(("processes", "wait"), [(1, 8 * 3.0), (2, 4 * 3.0), (16, 3.0)])
+def test_the_replay_waits_for_the_reward_as_a_worked_example_does(processes, wait):
+    """Eight groups end in the same pass, and each call of one takes 3 s."""
+    config = config_for(".", "data.rollout_batch_size=8", "worker.reward.groups_per_call=1")
+    _, metrics = Replay(config, Workload(20, 5, sigma=0, reward=RewardCost([3.0], processes))).step(1)
+    assert (metrics["seconds"], metrics["reward_wait"]) == (5, wait)
+
+
+@pytest.mark.extra
+def test_the_hosts_step_has_the_recipes_lengths(tmp_path):
+    measured, _ = in_fresh_process("cost.host", "host_seconds", tmp_path, 32)
+    assert (measured["prompt_length"], measured["response_length"]) == (420, pytest.approx(330, rel=0.3))

@@ -149,8 +149,9 @@ class SingleTurnPlayer(Player):
         assert draw.prompt is not None and version is not None
         if self.spec.sampling.stop:
             draw.responses = [self._cut_at_stop(response) for response in draw.responses]
-        ids = [response.ids.tolist() for response in draw.responses]
-        texts = self.format.tokenizer.batch_decode(ids, skip_special_tokens=self.skip_special_tokens)
+        # As arrays: transformers checks the type of each item of a list, which takes longer than decoding it.
+        decode = self.format.tokenizer.decode
+        texts = [decode(response.ids, skip_special_tokens=self.skip_special_tokens) for response in draw.responses]
         episodes = []
         for response, text in zip(draw.responses, texts, strict=True):
             assert response.finish_reason is not None

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard import _fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -32,6 +32,8 @@ def meta_gpu(config: Config) -> Iterator[tuple[Ranks, Counter]]:
     patches = [
         mock.patch.object(torch, "meta", torch.cpu, create=True),
         mock.patch.object(_fully_shard, "_get_device_from_mesh", lambda _: GPU),
+        # Newer torch reads a stream's id here, which those streams lack. On CUDA the call does nothing.
+        mock.patch.object(_fsdp_collectives, "record_grad_output_stream", lambda *_: None, create=True),
         mock.patch.object(FSDPParamGroup, "_validate_no_meta_params"),
         mock.patch.object(torch, "tensor", _through_the_host(torch.tensor)),
         mock.patch.object(torch, "as_tensor", _through_the_host(torch.as_tensor)),

@@ -1,15 +1,16 @@
 """Replaying seeded response lengths through the real sampler, stream and generation code, with no model.
 
 Only the ends are stand-ins: an engine that schedules as vLLM does but computes nothing, and a reward that answers at
-once. Each engine has a clock that its passes advance, so the time that it spends waiting for the others shows too.
+once. Each engine and each reward process has a clock that its work advances, so the time spent waiting shows too.
 """
 
+import heapq
 import math
 import random
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,7 +28,14 @@ from easyr1.training.rollout.runner import RolloutRunner
 from easyr1.training.rollout.sampler import Sampler
 
 ROWS = 100_000
-MAX_SEQUENCES = 1024  # vLLM's default on an H100
+
+
+@dataclass(frozen=True)
+class RewardCost:
+    """What scoring takes. Each process has a core to itself."""
+
+    group_seconds: Sequence[float] = (0.0,)  # the rows take these in turn
+    processes: int = 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,9 @@ class Workload:
     sigma: float = 0.8
     keep_rate: float = 0.4  # the share of rows that online filtering keeps
     cache_tokens: float = math.inf  # of one engine
+    state_tokens: float = 0  # the room there that a response's recurrent state takes
+    max_sequences: int = 1024  # that one engine decodes at once
+    reward: RewardCost = field(default_factory=RewardCost)
     # Seconds for a pass, from its prompts, their tokens, the tokens that it decodes, and the cached tokens it reads.
     price: Callable[[int, int, int, int], float] = lambda *_: 1.0
 
@@ -51,7 +62,7 @@ class Workload:
 
 
 @dataclass(eq=False)
-class _Job:
+class Job:
     request: Request
     totals: list[int]  # each response's whole length, with any tokens from earlier steps
     lengths: list[int]  # what is left of that for this request
@@ -77,13 +88,13 @@ class ReplayEngine:
 
     def __init__(self, workload: Workload, prefill_tokens: int) -> None:
         self.workload, self.prefill_tokens, self.version = workload, prefill_tokens, 0
-        self.waiting: deque[_Job] = deque()
-        self.running: dict[int, _Job] = {}
+        self.waiting: deque[Job] = deque()
+        self.running: dict[int, Job] = {}
         self.seconds = 0.0  # spent in passes
         self.passes = 0
         # Sums over what is running, kept up to date so that a pass costs no loop over its responses.
         self._live = self._cached = self._reserved = 0
-        self._ends: dict[int, list[tuple[_Job, int]]] = defaultdict(list)  # by pass: a job, and a response's length
+        self._ends: dict[int, list[tuple[Job, int]]] = defaultdict(list)  # by pass: a job, and a response's length
 
     @property
     def busy(self) -> bool:
@@ -100,7 +111,7 @@ class ReplayEngine:
         else:
             totals = [self.workload.length(row, request.seed + index) for index in range(request.n)]
         lengths = [min(total - earlier, request.sampling.max_tokens) for total in totals]
-        self.waiting.append(_Job(request, totals, lengths))
+        self.waiting.append(Job(request, totals, lengths))
 
     def step(self) -> list[Completion]:
         admitted = self._admit()
@@ -121,14 +132,17 @@ class ReplayEngine:
         jobs = [job for job in [*self.running.values(), *self.waiting] if chosen is None or job.request.id in chosen]
         return [self._remove(job) for job in jobs]
 
-    def _admit(self) -> list[_Job]:
-        admitted: list[_Job] = []
+    def _admit(self) -> list[Job]:
+        admitted: list[Job] = []
         budget = self.prefill_tokens
         while self.waiting:
             job = self.waiting[0]
             prompt = len(job.request.prompt.ids)
             reserved, live = self._reserved + prompt + sum(job.lengths), self._live + len(job.lengths)
-            is_full = reserved > self.workload.cache_tokens or live > MAX_SEQUENCES
+            is_full = (
+                reserved + live * self.workload.state_tokens > self.workload.cache_tokens
+                or live > self.workload.max_sequences
+            )
             budget -= prompt
             if (is_full and self.running) or (budget < 0 and admitted):
                 break
@@ -143,7 +157,7 @@ class ReplayEngine:
     def _release(self, length: int, sampled: int) -> None:
         self._live, self._reserved, self._cached = self._live - 1, self._reserved - length, self._cached - sampled
 
-    def _remove(self, job: _Job) -> Completion:
+    def _remove(self, job: Job) -> Completion:
         if job.began is None:
             self.waiting.remove(job)
         else:
@@ -195,6 +209,20 @@ class ReplayExecutor(Executor):
         """There is nothing to end."""
 
 
+class _TimedScores(Future):
+    """Scores that are there at once, but whose reader's clock moves on to when they would have been."""
+
+    def __init__(self, rewards: "ReplayRewards", ready_at: float) -> None:
+        super().__init__()
+        self.rewards, self.ready_at = rewards, ready_at
+
+    def result(self, timeout=None):
+        wait = max(0.0, self.ready_at - self.rewards.executor.now)
+        self.rewards.executor.now += wait
+        self.rewards.waited += wait
+        return super().result()
+
+
 class ReplayRewards:
     """A row's groups are either always kept, or always all wrong. It notes each call's rows and the time."""
 
@@ -202,6 +230,11 @@ class ReplayRewards:
 
     def __init__(self, workload: Workload, executor: ReplayExecutor) -> None:
         self.workload, self.executor, self.calls = workload, executor, []
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        """The update in between has left every process idle."""
+        self.waited, self._free_at = 0.0, [0.0] * self.workload.reward.processes
 
     def expect_calls_of(self, responses):
         """It never fails."""
@@ -210,7 +243,10 @@ class ReplayRewards:
         """It has one function."""
 
     def submit(self, groups, locations, routes):
-        rows, future = [group[0]["ground_truth"] for group in groups], Future()
+        rows, seconds = [group[0]["ground_truth"] for group in groups], self.workload.reward.group_seconds
+        begins = max(heapq.heappop(self._free_at), self.executor.now)  # on the first process to be free
+        future = _TimedScores(self, begins + sum(seconds[row % len(seconds)] for row in rows))
+        heapq.heappush(self._free_at, future.ready_at)
         self.calls.append((rows, self.executor.now))
         kept = [self.workload.is_kept(row) for row in rows]
         pairs = zip(groups, kept, strict=True)
@@ -237,14 +273,16 @@ class Replay:
     def __init__(self, config: Config, workload: Workload, rows: int = ROWS) -> None:
         self.executor = ReplayExecutor(config, workload)
         self.rewards = ReplayRewards(workload, self.executor)
-        tokenizer = SimpleNamespace(batch_decode=lambda ids, **_: [""] * len(ids))
+        tokenizer = SimpleNamespace(decode=lambda ids, **_: "")
         prompt_format = SimpleNamespace(tokenizer=tokenizer, unexpanded_ids=lambda prompt: prompt.ids)
         runner = RolloutRunner(Workers(config, self.executor), prompt_format, self.rewards, None, None, Interrupts())
         kind = PartialSampler if config.algorithm.partial_rollout.enable else Sampler
         self.sampler = kind(_Rows(rows), runner, total_steps=2**31)
 
     def step(self, number: int) -> tuple[list, dict]:
-        """The step's groups, and its metrics with the seconds on the engines' clocks."""
+        """The step's groups, and its metrics with the seconds spent on the engines and in waiting for the reward."""
+        self.rewards.begin_step()
         began = self.executor.now
         groups, metrics = self.sampler.collect(number, Stopwatch(lambda _: None))
-        return groups, metrics | {"seconds": self.executor.now - began}
+        waited = self.rewards.waited
+        return groups, metrics | {"seconds": self.executor.now - began - waited, "reward_wait": waited}

@@ -122,8 +122,9 @@ def study(scratch: Path) -> dict:
         phases, plan = count_step(RECIPES[recipe], scratch, *overrides)
         results[title] = show(title, phases) | {"plan": plan}
         print(describe_plan(plan, H100_BYTES))
-    learner_seconds = results["Geometry3K"]["step"]["lower_bound_s"]
-    results["Generation"] = generation.study(scratch, learner_seconds, read_baseline()["Generation"])
+    as_shipped = {recipe: title for title, (recipe, overrides) in STEPS.items() if not overrides}
+    learner_seconds = {recipe: results[title]["step"]["lower_bound_s"] for recipe, title in as_shipped.items()}
+    results["Generation"] = generation.study(scratch, learner_seconds)
     print("\nAgainst the baseline: eager layers that all recompute, and unpinned offloading in every update")
     for title, ratio in against_baseline(results).items():
         print(f"{title:48}{ratio:6.2f}")
