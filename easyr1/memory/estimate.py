@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from easyr1.config.checks import longest_response
+from easyr1.config.engine_kwargs import max_num_seqs
 from easyr1.config.schema import Config, FsdpConfig
 from easyr1.engines.registry import engine_type
 from easyr1.learner import buckets
@@ -118,10 +119,15 @@ class Estimate:
         return self._phase("weight sync", self._resident() | {"engine": engine, "buffers": buffers})
 
     def engine_start(self, cached_tokens: int = 0) -> Phase:
-        """What an engine that reserves a share of the GPU needs inside it to start: room for the longest sequence."""
+        """What an engine that reserves a share of the GPU needs inside it to start.
+
+        Its cache must hold the longest sequence, and for a recurrent model a block for each one that it may run.
+        """
         tokens = self.rollout.max_model_len or self.config.data.max_prompt_length + longest_response(self.config)
         ranks = self.rollout.tensor_parallel_size
         cache = max(tokens, cached_tokens) * self._cache_per_token() + self.size.decoder.state_bytes
+        if not self.rollout.enforce_eager:  # vLLM captures no CUDA graph without a block for each sequence
+            cache = max(cache, max_num_seqs(self.config) * self.size.decoder.state_block_bytes)
         parts = {
             "engine": self._engine_weights(),
             "cache": cache / min(ranks, self.size.decoder.key_heads),

@@ -54,6 +54,17 @@ class Stack:
             return 0
         return 4 * self.recurrent_layers * (self.state.state_size + self.state.convolution * self.state.channels)
 
+    @property
+    def state_block_bytes(self) -> float:
+        """One block of vLLM's cache for a recurrent model, or 0 for any other.
+
+        vLLM splits the layers into equal groups of one kind. A block has room for a state in each layer of one group.
+        """
+        if not self.recurrent_layers:
+            return 0
+        group = min(self.recurrent_layers, self.layers - self.recurrent_layers) or self.layers
+        return group * self.state_bytes / self.recurrent_layers
+
 
 @dataclass(frozen=True)
 class ModelSize:
