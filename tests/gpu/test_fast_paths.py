@@ -39,7 +39,7 @@ def learner_on_gpu(folder, *overrides):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     text, vision = sized(TEXT, {}) | NARROW, sized(VISION, {}) | NARROW
-    return build("qwen2_5_vl", tmp_path_factory.mktemp("wide"), text, vision, "cuda", torch.bfloat16)
+    return build("qwen2_5_vl", tmp_path_factory.mktemp("wide"), text, vision, CUDA, torch.bfloat16)
 
 
 @pytest.fixture(scope="module")

@@ -70,7 +70,13 @@ def bmm_into(left, right, out_dtype):
     return torch.bmm(left.to(out_dtype), right.to(out_dtype))
 
 
+def histc(values, *arguments):
+    """CUDA's takes integers too."""
+    return torch.histc(values.double(), *arguments).to(values.dtype)
+
+
 CUDA_ONLY = {
+    aten.histc.default: histc,
     aten._flash_attention_forward.default: flash_attention_forward,
     aten._flash_attention_backward.default: flash_attention_backward,
     aten.bmm.dtype: bmm_into,

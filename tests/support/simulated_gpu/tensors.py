@@ -57,6 +57,8 @@ def _numpy(tensor, force=False):
 def _pin_memory(tensor):
     if tensor.is_cuda:
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
+    if tensor.is_pinned():
+        return tensor
     pinned = tensor.clone()
     storage_of(pinned).block = Block()
     return pinned
@@ -80,6 +82,17 @@ def _placing(factory, default):
     return make
 
 
+def _numbering(factory):
+    """For a "cuda" without a number, torch would ask the driver which one is current."""
+
+    @wraps(factory)
+    def make(*args, device=None, **kwargs):
+        is_cuda = device is not None and torch.device(device).type == "cuda"
+        return factory(*args, device=CUDA if is_cuda else device, **kwargs)
+
+    return make
+
+
 def _make_wrapper_subclass(*args, device=None, **kwargs):
     return TensorBase._make_wrapper_subclass(*args, device=CPU if device == CUDA else device, **kwargs)
 
@@ -89,6 +102,7 @@ def install():
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor(..., device="cuda")` goes around the dispatcher
     for name in _FACTORIES + _LIKE:
         setattr(torch, name, _placing(getattr(torch, name), None if name in _LIKE else "cpu"))
+    torch.tensor, torch.as_tensor = _numbering(torch.tensor), _numbering(torch.as_tensor)
     for name in ("new_empty", "new_zeros", "new_ones", "new_full"):
         setattr(Tensor, name, _placing(getattr(TensorBase, name), None))
     Tensor.new_tensor = lambda like, data, **options: torch.tensor(
