@@ -42,6 +42,7 @@ def connected(config: Config) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    ray._config.initialize("")  # read RAY_AUTH_MODE again, in case the calling program has imported Ray already
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with tempfile.TemporaryDirectory(prefix="easyr1-ray-", dir="/tmp") as scratch, ExitStack() as cleanup:
         try:
