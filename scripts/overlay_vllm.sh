@@ -12,3 +12,5 @@ sed -i 's/return apply_top_k_top_p_cpu(/return apply_top_k_top_p_pytorch(/' "$ne
 sed -i '/^        checkpoint_\(offsets\|slots\),$/d' "$new/_cpu_ops.py"
 sed -i '/The native kernel saves states/{n;s/= FLA_CHUNK_SIZE/= None/}' \
     "$new/model_executor/layers/mamba/gdn/qwen_gdn_linear_attn.py"
+# Triton's interpreter checks each integer operation for overflow, which is most of its time in the sampler.
+sed -i 's/sanitize_overflow: bool = True/sanitize_overflow: bool = False/' "$new/../triton/runtime/interpreter.py"

@@ -33,7 +33,8 @@ for name in $(compgen -e | grep -E '^(UV_DEFAULT_INDEX|PIP_INDEX_URL|HF_ENDPOINT
     buildah config --env "$name=${!name}" "$base"
 done
 buildah config --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin --entrypoint '["vllm", "serve"]' "$base"
-buildah run "$base" -- sh -c "pip install --quiet --no-cache-dir uv && uv pip install --quiet --system --no-cache vllm==$version"
+buildah run "$base" -- pip install --quiet --no-cache-dir --root-user-action ignore uv
+buildah run "$base" -- uv pip install --quiet --system --no-cache "vllm==$version"
 buildah commit --quiet --rm "$base" "docker.io/vllm/vllm-openai:v$version"
 
 echo "== The image"
@@ -45,9 +46,10 @@ container=$(buildah from --pull-never easyr1)
 configured() { buildah inspect --type image --format "{{range .OCIv1.Config.$1}}{{println .}}{{end}}" easyr1 | grep .; }
 mapfile -t entrypoint < <(configured Entrypoint)
 mapfile -t default_command < <(configured Cmd)
-inside() { echo "== ${entrypoint[*]} $*" && buildah run "$container" -- "${entrypoint[@]}" "$@"; }
+inside() { echo "== ${entrypoint[*]} $*" && buildah run --env TINI_SUBREAPER=1 "$container" -- "${entrypoint[@]}" "$@"; }
 
 inside python3 -c "import fla, s3fs, vllm; print('vLLM', vllm.__version__)"
-inside easyr1 doctor
-inside "${default_command[@]}" trainer.max_steps=2 data.val_files=null
-echo "The image builds, and trains on a CPU."
+status=0
+inside easyr1 doctor || status=1
+inside "${default_command[@]}" trainer.max_steps=2 data.val_files=null || status=1
+exit $status

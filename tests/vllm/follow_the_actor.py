@@ -4,6 +4,7 @@ python -m tests.vllm.follow_the_actor MODEL [key=value ...]
 """
 
 import json
+import os
 import sys
 
 import numpy as np
@@ -43,9 +44,15 @@ def passes_to_start(engine, prompts, n, most_passes):
 def starts(engine, wake):
     """Start a step of Geometry3K's size. Then abort some groups while their siblings wait, and start it again."""
     rng = np.random.default_rng(1)
-    prompts = [prompt_with(engine.format, ["image"] * 8, rng) for _ in range(64)]
+    groups = 6 if os.environ.get("TRITON_INTERPRET") else 64  # the interpreter samples one response at a time
+    prompts = [prompt_with(engine.format, ["image"] * 8, rng) for _ in range(groups)]
     counts = []
-    for some, n, most_passes in [(prompts, 5, 19), (prompts[:8], 5, 1), (prompts, 5, 19), (prompts[:8] * 5, 1, 19)]:
+    for some, n, most_passes in [
+        (prompts, 5, 19),
+        (prompts[:4], 5, 1),
+        (prompts, 5, 19),
+        ([prompt for prompt in prompts[:4] for _ in range(5)], 1, 19),
+    ]:
         wake(2)
         counts.append(passes_to_start(engine, some, n, most_passes))
     whole, _, after_abort, as_single_requests = counts

@@ -35,6 +35,7 @@ _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
 _ENVIRONMENT |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 _UNFUSED_ALL_REDUCE = {"pass_config": {"fuse_allreduce_rms": False}}
 _ENVIRONMENT |= {"TRITON_PRINT_AUTOTUNING": "0"}  # vLLM would turn it on, for the learner's kernels too
+_ENVIRONMENT |= {"VLLM_RELOAD_MODE": "layerwise"}  # 0.32's only mode. The default of 0.36 fails for Gemma 4's tower.
 _DEFAULT_LARGEST_GRAPH = 512  # vLLM's, in responses
 _CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 # vLLM can share a recurrent state only where it has split a prompt, and by default only at the end of a block. Blocks

@@ -81,12 +81,11 @@ def _nests_tower(model: nn.Module) -> bool:
 
 def _repack(model: nn.Module) -> None:
     """Pack a tied head and the experts again. The CPU build multiplies by packed copies, and a reload skips these."""
-    import vllm
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbedding):
             layer.quant_method.process_weights_after_loading(layer)
-        elif isinstance(layer, RoutedExperts) and vllm.__version_tuple__ < (0, 36):  # which packs them itself
+        elif isinstance(layer, RoutedExperts):
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
