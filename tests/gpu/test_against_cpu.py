@@ -49,6 +49,13 @@ def assert_same_run(run, expected):
         torch.testing.assert_close(run.tensors(role=role), expected.tensors(role=role), atol=1e-4, rtol=0)
 
 
+@pytest.fixture(autouse=True)
+def nothing_falls_back(caplog):
+    """A fast path that fails its start-up check is switched off, and the results alone would not show it."""
+    yield
+    assert not [each.message for each in caplog.get_records("call") if "goes on without" in each.message]
+
+
 @pytest.fixture
 def folder(project):
     return project("qwen2_5_vl", rows=MIXED_ROWS, frame_lists=True)
@@ -58,7 +65,7 @@ def test_grpo_with_offloading_and_a_resume(folder, caplog):
     expected = train_on_cpu(folder, *KL)
     train_on_gpu(folder, *KL, *EACH_STEP, "trainer.max_steps=1")
     assert_same_run(train_on_gpu(folder, *KL, *EACH_STEP), expected)
-    assert "Resuming from step 1" in caplog.text and "goes on without" not in caplog.text
+    assert "Resuming from step 1" in caplog.text
 
 
 def test_lora_with_a_frozen_tower_and_eval(folder):
