@@ -42,7 +42,7 @@ def passes_to_start(engine, prompts, n, most_passes):
 
 
 def starts(engine, wake):
-    """Start a step of Geometry3K's size. Then abort some groups while their siblings wait, and start it again."""
+    """Start 64 groups of 5. Then abort some groups while their siblings wait, and start it again."""
     rng = np.random.default_rng(1)
     groups = 6 if os.environ.get("TRITON_INTERPRET") else 64  # the interpreter samples one response at a time
     prompts = [prompt_with(engine.format, ["image"] * 8, rng) for _ in range(groups)]

@@ -14,7 +14,7 @@ class HeldSiblings:
     """Responses that are kept out of vLLM's queue until the first one with their prompt has been prefilled.
 
     vLLM cannot use a recurrent state in the pass that caches it, and its scheduler stops at the first response that
-    must wait. Left in the queue, each group's second response would hold up all later groups for about three passes:
+    must wait. Left in the queue, each group's second response would hold up all later groups for two or three passes:
 
         vLLM's order    A1 | . | A2 A3 B1 | . | B2 B3 C1 | . | C2 C3
         this order      A1 B1 C1 | . | A2 A3 B2 B3 C2 C3
