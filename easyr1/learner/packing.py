@@ -105,8 +105,10 @@ def flatten(pack: Pack, multiple: int = 1) -> PackedSequence:
         for chain in trunk.chains:
             for branch in chain:
                 # Counted from the start of the chain, so -1 is the prompt's last token.
-                offsets = len(trunk.prompt_of(branch).ids) - prompt_length - 1 + np.arange(len(branch.ids))
-                predictors.append(np.where(offsets < 0, prompt_end, length + offsets))
+                first = len(trunk.prompt_of(branch).ids) - prompt_length - 1
+                predictors.append(np.arange(length + first, length + first + len(branch.ids)))
+                if first < 0:
+                    predictors[-1][:1] = prompt_end
             fed_tokens = trunk.tokens_of(chain) - 1  # the last token predicts nothing
             if fed_tokens:
                 # The last turn's prompt already holds all of the chain's earlier turns.
