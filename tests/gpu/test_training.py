@@ -94,6 +94,8 @@ def test_an_agent_trains_and_resumes(project, mode, record_property, caplog):
         "sdar": ["algorithm.sdar={enable: true, hint_template: hint.jinja}"],
     }[mode]
     settings = [*ON_GPU, EAGER, *agent_settings(folder, ENVIRONMENT), "worker.agent.kwargs.sees=true", *settings]
+    # The memory trial runs the largest pack that fits the card.
+    settings += sized([], [f"worker.{role}.max_tokens_per_pack=1000" for role in ("actor", "critic")])
     folder.train(*settings)
     run = folder.train(*settings, "trainer.max_steps=4")
     record_property("figure", f"gap {max(run.series('rollout/logprob_gap_mean')):.3f}")
