@@ -139,10 +139,8 @@ class ReplayEngine:
             job = self.waiting[0]
             prompt = len(job.request.prompt.ids)
             reserved, live = self._reserved + prompt + sum(job.lengths), self._live + len(job.lengths)
-            is_full = (
-                reserved + live * self.workload.state_tokens > self.workload.cache_tokens
-                or live > self.workload.max_sequences
-            )
+            room = self.workload.cache_tokens - live * self.workload.state_tokens
+            is_full = reserved > room or live > self.workload.max_sequences
             budget -= prompt
             if (is_full and self.running) or (budget < 0 and admitted):
                 break
