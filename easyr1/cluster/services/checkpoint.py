@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -54,7 +55,7 @@ class _StoredModel:
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         # Saving runs beside training, so it needs a group of its own, and one that waits for the slowest disk.
-        self.group = dist.new_group(backend="gloo", timeout=_LONGEST_WRITE) if dist.is_initialized() else None
+        self.group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WRITE) if dist.is_initialized() else None
         self.with_optimizer = not learner.config.trainer.save_model_only
 
     def size(self) -> int:
