@@ -5,6 +5,7 @@ set -euo pipefail
 package() { echo "$1"/lib/python3*/site-packages/vllm; }
 new=$(package "$1")
 cp --remove-destination "$(package "$2")"/_C{,_AVX2,_AVX512}.abi3.so "$new"
+rm --force "$new/cumem_allocator.abi3.so" # it needs the driver, and a CPU build lacks it too
 
 # Top-k and top-p by vLLM's own torch code.
 sed -i 's/return apply_top_k_top_p_cpu(/return apply_top_k_top_p_pytorch(/' "$new/v1/sample/ops/topk_topp_sampler.py"
