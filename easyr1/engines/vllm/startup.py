@@ -36,6 +36,7 @@ _ENVIRONMENT |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHIN
 _UNFUSED_ALL_REDUCE = {"pass_config": {"fuse_allreduce_rms": False}}
 _ENVIRONMENT |= {"TRITON_PRINT_AUTOTUNING": "0"}  # vLLM would turn it on, for the learner's kernels too
 _ENVIRONMENT |= {"VLLM_RELOAD_MODE": "layerwise"}  # 0.32's only mode. The default of 0.36 fails for Gemma 4's tower.
+_ENVIRONMENT |= {"VLLM_MAX_STOP_STRINGS": "1000000"}  # 0.36 allows four, a limit meant for its public server
 _DEFAULT_LARGEST_GRAPH = 512  # vLLM's, in responses
 _CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 # vLLM can share a recurrent state only where it has split a prompt, and by default only at the end of a block. Blocks
