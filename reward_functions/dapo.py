@@ -3,11 +3,10 @@
 Goes with examples/format_prompt/dapo.jinja. Filter on `accuracy_normalized`, which is 0 or 1.
 """
 
-import functools
 import re
 from typing import Any
 
-from math_verify import parse, verify
+from easyr1.rewards.maths import is_equivalent
 
 REWARD_NAME = "dapo"
 REWARD_TYPE = "batch"
@@ -15,22 +14,6 @@ STATELESS = True  # so many processes may run it. Remove this if you add state, 
 
 ANSWER_LINE = re.compile(r"answer[\s*]*+:[\s*]*+(.+)", re.IGNORECASE)
 TAIL_CHARACTERS = 300  # the answer line must be within this many of the response's end
-
-
-@functools.lru_cache(maxsize=1024)  # many of a group's answers are the same
-def is_equivalent(answer: str, truth: str) -> bool:
-    """Whether the two expressions are equal, as text or by math-verify.
-
-    math-verify's timeout is not an `Exception`. It escapes, so that the response counts as a failure and not as wrong.
-    """
-    answer, truth = (text.replace("\\$", "").replace("$", "").strip().rstrip(".* ") for text in (answer, truth))
-    if answer == truth:
-        return bool(answer)
-    try:
-        gold, given = (parse(f"\\boxed{{{text}}}", raise_on_error=True) for text in (truth, answer))
-        return verify(gold, given, raise_on_error=True)
-    except Exception:
-        return False
 
 
 def length_penalty(length: int, limit: int, buffer: int) -> float:

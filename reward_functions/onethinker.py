@@ -14,9 +14,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from math_verify import parse, verify
-from mathruler.grader import grade_answer
 from rouge_score.rouge_scorer import RougeScorer
+
+from easyr1.rewards.maths import is_equivalent
 
 REWARD_NAME = "onethinker"
 REWARD_TYPE = "batch"
@@ -66,10 +66,17 @@ def read_track(value: Any) -> dict[str, list[float] | None] | None:
 
 
 def read_fields(answer: Any, readers: dict[str, Callable[[Any], Any]]) -> Fields:
-    """Parse a JSON answer, and read each named field with its reader."""
+    """Parse a JSON answer, and read each named field with its reader.
+
+    Qwen's models write a fenced list of objects, each with a `bbox_2d`. A list of one counts as that one.
+    """
     if isinstance(answer, str):
         with contextlib.suppress(ValueError, RecursionError):
-            answer = json.loads(answer)
+            answer = json.loads(re.sub(r"\A```(?:json)?|```\Z", "", answer.strip()))
+    if isinstance(answer, list) and len(answer) == 1:
+        [answer] = answer
+    if isinstance(answer, dict) and answer.get("boxes") is None:
+        answer = answer | {"boxes": answer.get("bbox_2d")}
     return {name: read(answer.get(name)) if isinstance(answer, dict) else None for name, read in readers.items()}
 
 
@@ -115,26 +122,18 @@ def open_ended(answer: str, truth: str) -> float:
     return sum(score.fmeasure for score in ROUGE.score(truth, answer).values()) / 3
 
 
-def maths(answer: str, truth: str) -> float:
-    """math-verify's verdict, or mathruler's if that raises.
-
-    math-verify's timeout is not an `Exception`. It escapes, so that the response counts as a failure and not as wrong.
-    """
-    lines = [" ".join(text.replace("\\$", "").split()) for text in (truth, answer)]
-    delimited = [line if re.search(r"\$|\\boxed|\\[(\[]", line) else f"${line}$" for line in lines]
-    try:
-        return float(verify(*(parse(text, raise_on_error=True) for text in delimited), raise_on_error=True))
-    except Exception:
-        return float(grade_answer(answer, truth))
+def equivalent(answer: str, truth: str) -> float:
+    """1 if the answer is the true option or expression."""
+    return float(is_equivalent(answer, truth))
 
 
 TEXT_TASKS: dict[str, Callable[[str, str], float]] = {
-    "multiple choice": lambda answer, truth: float(grade_answer(answer, truth)),
+    "multiple choice": equivalent,
     "numerical": numerical,
     "regression": regression,
     "ocr": ocr,
     "open-ended": open_ended,
-    "math": maths,
+    "math": equivalent,
 }
 
 

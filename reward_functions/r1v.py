@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from mathruler.grader import grade_answer
+from easyr1.rewards.maths import is_equivalent
 
 REWARD_NAME = "r1v"
 REWARD_TYPE = "sequential"
@@ -21,7 +21,7 @@ def answer_in(text: str) -> str:
 
 def compute_score(reward_input: dict[str, Any], format_weight: float = 0.5) -> dict[str, float]:
     response, truth = reward_input["response"], answer_in(str(reward_input["ground_truth"]))
-    accuracy = float(grade_answer(answer_in(response), truth))
+    accuracy = float(is_equivalent(answer_in(response), truth))
     formatted = float(FORMAT.fullmatch(response.strip()) is not None)
     overall = (1 - format_weight) * accuracy + format_weight * formatted
     return {"overall": overall, "format": formatted, "accuracy": accuracy}

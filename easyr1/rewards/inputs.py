@@ -12,19 +12,25 @@ RewardScore = dict[str, float]
 
 def reward_input(task: Task, turn: Turn, step: int, with_ids: bool = False) -> RewardInput:
     """The reward function's input for one sampled turn. It is plain data, so it can be dumped and scored again."""
-    row = task.columns
-    prompt = _last_user_text(task.messages)
     return {
         "response": turn.text,
         "response_length": len(turn.ids),
         **({"response_ids": turn.ids.tolist()} if with_ids else {}),
+        "step": step,
+        "finish_reason": turn.finish_reason,
+        **task_fields(task),
+    }
+
+
+def task_fields(task: Task) -> RewardInput:
+    """The part of a reward's input that comes from the row."""
+    row, prompt = task.columns, _last_user_text(task.messages)
+    return {
         "ground_truth": task.answer,
         "prompt": prompt,
         "messages": task.messages,
         "row": row,
         "dataset": task.dataset,
-        "step": step,
-        "finish_reason": turn.finish_reason,
         "media": [_describe_medium(medium) for medium in task.media],
         # OneThinker's fields. They have defaults, since its scripts assume that they are there.
         "data_type": row.get("data_type") or (task.media[0].shape.kind if task.media else "text"),

@@ -3,6 +3,7 @@
 import pytest
 
 from easyr1.config.schema import RewardConfig
+from easyr1.rewards import maths
 from easyr1.rewards.pool import RewardPool
 
 
@@ -107,9 +108,9 @@ def test_dapo_without_a_buffer(shipped):
 
 
 def test_equal_answers_are_judged_once(shipped, monkeypatch):
-    score, judged = shipped("math"), []
-    verify = score.__globals__["verify"]
-    monkeypatch.setitem(score.__globals__, "verify", lambda *pair, **more: judged.append(pair) or verify(*pair, **more))
+    score, judged, verify = shipped("math"), [], maths.verify
+    maths.is_equivalent.cache_clear()
+    monkeypatch.setattr(maths, "verify", lambda *pair, **more: judged.append(pair) or verify(*pair, **more))
     cases = [("0.5", r"\frac{1}{2}"), ("3", r"\frac{1}{2}"), ("0.5", r"\frac{1}{2}"), ("0.5", "3")]
     inputs = [{"response": rf"{i} \boxed{{{given}}}", "ground_truth": truth} for i, (given, truth) in enumerate(cases)]
     assert [one["accuracy"] for one in score(inputs)] == [1, 0, 1, 0]
