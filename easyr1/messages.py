@@ -1,10 +1,12 @@
 """Errors, warnings and the console: how the trainer speaks to its user."""
 
 import contextlib
+import errno
 import logging
 import os
 import sys
 import textwrap
+from collections.abc import Iterator
 
 log = logging.getLogger("easyr1")
 
@@ -21,6 +23,18 @@ class PromptError(Exception):
     def __init__(self, message: str, request_id: int | None = None, digests: frozenset[str] = frozenset()) -> None:
         super().__init__(message, request_id, digests)
         self.message, self.request_id, self.digests = message, request_id, digests
+
+
+@contextlib.contextmanager
+def naming_file_errors() -> Iterator[None]:
+    """Turn an error of the disk or of a path into a `UserError`, for a command that can simply be run again."""
+    try:
+        yield
+    except OSError as error:
+        if not error.filename and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            raise
+        place = error.filename or "the output"
+        raise UserError(f"Cannot use {place}: {error.strerror}. Check the path and the room on its disk.") from None
 
 
 def warn_once(message: str, topic: str | None = None) -> None:

@@ -47,7 +47,6 @@ class Chat:
         self.format = prompt_format
         self.store = store
         self._images: WeakValueDictionary[tuple[int, bool], Medium] = WeakValueDictionary()
-        self._template_lists_tools = _lists_tools(prompt_format)
 
     def load_medium(self, url: str, task_media: Sequence[Medium]) -> Medium:
         """The medium at a URL: one of the row's own, or a base64 image.
@@ -137,15 +136,9 @@ class Chat:
         return self.format.extend(turn.prompt, turn.ids, after_reply, new_media)
 
     def _render(self, messages: list[Message], tools: list[Any]) -> str:
-        if self._template_lists_tools:
+        if self.format.lists_tools:
             return self.format.render(messages, tools or None)
         return self.format.render(with_tools_as_text(messages, tools))
-
-
-def _lists_tools(prompt_format: PromptFormat) -> bool:
-    """Whether the chat template shows the model which tools it may call. Most vision models' templates do not."""
-    tool = {"type": "function", "function": {"name": "probing_tool", "description": "", "parameters": {}}}
-    return "probing_tool" in prompt_format.render([said("user", "Hello")], [tool])
 
 
 def text_of(message: Message) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import bisect
 import dataclasses
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -50,7 +51,8 @@ class Conversation:
         return self.tokenizer.decode([token])
 
     def _read(self, body: Any) -> tuple[ChatRequest, Prompt]:
-        request = read_request(body, lambda url: self.chat.load_medium(url, self.episode_request.prompt.media))
+        load_medium = partial(self.chat.load_medium, task_media=self.episode_request.prompt.media)
+        request = read_request(body, load_medium, self.chat.format.template_variables)
         if request.tools and request.allows_tool_calls and not self.agent_config.tool_call_parser:
             warn_once("The agent offers tools, but gets no tool_calls. Set worker.agent.tool_call_parser=hermes.")
         return request, self.chat.build_prompt(request, list(self.history))

@@ -12,6 +12,11 @@ TASK_MEDIUM_URL = "task:"  # `task:0` refers to the row's first image or video
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # The learner scores one distribution, so a call that sampled from another would give a wrong gradient.
 _IGNORED_FIELDS = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty", "logit_bias")
+_USED_FIELDS = {"messages", "tools", "tool_choice", "response_format", "n", "max_tokens", "max_completion_tokens"}
+_USED_FIELDS |= {"stop", "stream", "stream_options", "logprobs", "model"}
+_HARMLESS_FIELDS = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
+_NEUTRAL_VALUES = {"min_p": 0, "repetition_penalty": 1, "top_logprobs": 0, "parallel_tool_calls": True}
+_MESSAGE_FIELDS = ("name", "tool_call_id", "reasoning_content")  # which chat templates may show
 
 
 class Refused(Exception):
@@ -35,14 +40,18 @@ class ChatRequest:
     stop: list[str]
 
 
-def read_request(body: Any, load_medium: Callable[[str], Medium]) -> ChatRequest:
-    """Check and convert a request's JSON body. `load_medium` turns a URL into a medium. Raises `Refused`."""
+def read_request(body: Any, load_medium: Callable[[str], Medium], template_variables: dict[str, Any]) -> ChatRequest:
+    """Check and convert a request's JSON body. `load_medium` turns a URL into a medium. Raises `Refused`.
+
+    `template_variables` is the run's `data.chat_template_kwargs`.
+    """
     if not isinstance(body, dict) or not isinstance(body.get("messages"), list) or not body["messages"]:
         raise Refused("The body must be a JSON object with a list of `messages`.")
     if body.get("tool_choice") not in (None, "auto", "none"):
         raise Refused("`tool_choice` must be auto or none: a forced choice is not a sample of the policy.")
     if body.get("response_format") not in (None, {"type": "text"}):
         raise Refused("`response_format` must be text: constrained output is not a sample of the policy.")
+    _require_known_fields(body, template_variables)
     ignored = [name for name in _IGNORED_FIELDS if body.get(name) is not None]
     if ignored:
         warn_once(f"The agent sets {', '.join(ignored)}, which has no effect: worker.rollout decides how to sample.")
@@ -63,6 +72,18 @@ def read_request(body: Any, load_medium: Callable[[str], Medium]) -> ChatRequest
         n=_read_count(body, "n") or 1,
         stop=stop,
     )
+
+
+def _require_known_fields(body: dict[str, Any], template_variables: dict[str, Any]) -> None:
+    """Refuse a field that the endpoint would not act on, unless its value asks for what happens anyway."""
+    for name, value in body.items():
+        if value in (None, {}, []) or name in (*_USED_FIELDS, *_HARMLESS_FIELDS, *_IGNORED_FIELDS):
+            continue
+        if name == "chat_template_kwargs":
+            if not isinstance(value, dict) or template_variables | value != template_variables:
+                raise Refused("`chat_template_kwargs` is the same for a whole run. Set data.chat_template_kwargs.")
+        elif value != _NEUTRAL_VALUES.get(name):
+            raise Refused(f"`{name}` is not supported, and the reply would not follow it. Leave it out.")
 
 
 def _read_stop(body: dict[str, Any]) -> list[str]:
@@ -97,9 +118,11 @@ def _read_message(given: dict[str, Any], load_medium: Callable[[str], Medium], m
             raise Refused(f"A message's content is text and image_url parts, not {kind!r}.")
 
     message = {"role": _ROLES[given["role"]], "content": parts}
-    for name in ("name", "tool_call_id", "reasoning_content"):
-        if given.get(name):
-            message[name] = given[name]
+    for name, value in given.items():
+        if value and name in _MESSAGE_FIELDS:
+            message[name] = value
+        elif value and name not in ("role", "content", "tool_calls"):
+            raise Refused(f"A message's `{name}` is not supported, and the model would not see it. Leave it out.")
     if given.get("tool_calls"):
         message["tool_calls"] = [_read_tool_call(call) for call in given["tool_calls"]]
     return message

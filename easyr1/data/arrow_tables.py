@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from easyr1.data.blobs import Blob
-from easyr1.data.cache import cache_path, cannot_write, name_for, stamp
+from easyr1.data.cache import cache_path, cannot_write, name_for
 from easyr1.data.text_tables import JSON, Number, Rows
+from easyr1.files import stamp
 
 _BATCH_ROWS = 64  # few, since a cell may be a whole video
 

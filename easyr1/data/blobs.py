@@ -11,6 +11,8 @@ import xxhash
 
 from easyr1.data.cache import cache_path, write_to_cache
 
+_SAMPLE_BYTES = 4096
+
 
 class Blob(NamedTuple):
     """A file, or the bytes of one cell inside a table's file."""
@@ -40,6 +42,15 @@ class FrameList(NamedTuple):
 
     def __str__(self) -> str:
         return f"the frame list that starts with {self.frames[0]}"
+
+
+def signature_of(blob: Blob) -> str:
+    """A quick hash of a medium: of its length, its first bytes and those in its middle. Empty if it has none."""
+    with blob.open() as file:
+        sample = file.read(_SAMPLE_BYTES)
+        length = file.seek(0, os.SEEK_END)
+        file.seek(length // 2)
+        return xxhash.xxh3_64_hexdigest(sample + file.read(_SAMPLE_BYTES), seed=length) if length else ""
 
 
 def store_in_cache(data: bytes) -> Blob:

@@ -1,18 +1,13 @@
 """The cache folder, for what can be made again: media headers, and media unpacked from tables."""
 
-import os
 from pathlib import Path
 
 import xxhash
 
-from easyr1.files import write_atomically
+from easyr1.files import cache_folder, write_atomically
 from easyr1.messages import UserError
 
 _VERSION = "data-v1"  # of every format below it
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("EASYR1_CACHE") or "~/.cache/easyr1").expanduser().absolute()
 
 
 def cache_path(*parts: str) -> Path:
@@ -22,11 +17,6 @@ def cache_path(*parts: str) -> Path:
 def name_for(key: object) -> str:
     """A file name that is the same for every key with the same `repr`."""
     return xxhash.xxh3_128_hexdigest(ascii(key).encode())
-
-
-def stamp(status: os.stat_result) -> list[int]:
-    """A file's size and times. They change with every edit, even one that restores its modification time."""
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def write_to_cache(path: Path, data: bytes) -> None:

@@ -1,5 +1,6 @@
 """The training and validation sets. Every error that can be known before step 1 is reported here, together."""
 
+import math
 import os
 import pickle
 from collections import ChainMap
@@ -22,6 +23,7 @@ from easyr1.models.prompt_check import require_library_agrees
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import Task
 
+_MAX_OVERLONG_SHARE = 0.1
 _ERRORS_SHOWN = 50
 _ROWS_TRIED = 100
 _DROPS_SHOWN = _FILES_SHOWN = 5
@@ -37,7 +39,7 @@ class TaskSet:
     def __init__(self, scan: ScanResult, prompt_format: PromptFormat) -> None:
         self._name, self._tasks, self._bad_rows = scan.name, scan.tasks, scan.bad_rows
         self._format, self._part_rows = prompt_format, scan.parts
-        self.files = scan.files
+        self.files, self.applied_columns = scan.files, scan.applied_columns
         self.sources = scan.sources  # the task indices of each file and each named dataset
         self.fingerprint: str = scan.content.hexdigest()
         self.dropped: list[RowProblem] = [*scan.row_errors, *scan.overlong, *scan.left_out]
@@ -143,6 +145,7 @@ def load_datasets(config: Config, prompt_format: PromptFormat) -> Datasets:
     for scanner, _ in scanners:
         if scanner.reader.template and columns:
             errors += scanner.reader.template.unknown_variables(columns)
+    errors += [error for scan in validation.values() if (error := _trained_on_by_accident(train, scan))]
     _raise_errors(errors, sets, data)
     for kind, task in ChainMap(*(scan.first_with for scan in sets)).items():
         require_library_agrees(prompt_format, task, kind)
@@ -176,8 +179,34 @@ def _raise_errors(errors: list[str], sets: list[ScanResult], data: DataConfig) -
                     f"no row of {' or '.join(empty) or scan.name} is left",
                     *_lines(scan.row_errors + scan.overlong + scan.left_out),
                 ]
+    if not errors:
+        errors = [error for scan in sets if (error := _too_many_overlong(scan, data))]
     if errors:  # one file may serve as two sets
         raise UserError(capped_listing(heading, list(dict.fromkeys(errors)), _ERRORS_SHOWN))
+
+
+def _too_many_overlong(scan: ScanResult, data: DataConfig) -> str | None:
+    """An error if so many rows would be dropped that the rest, and any score on them, no longer stand for the set."""
+    share = _MAX_OVERLONG_SHARE if data.max_overlong_share is None else data.max_overlong_share
+    rows = len(scan.tasks) + len(scan.overlong)
+    if len(scan.overlong) <= math.ceil(share * rows):
+        return None
+    limits = " and ".join(f"{key}={needed}" for key, needed in scan.needed.items())
+    return (
+        f"{len(scan.overlong):,} of {rows:,} rows of {scan.name} are too long, such as {_lines(scan.overlong[:1])[0]}. "
+        f"To hold them, set {limits}. To go on without them, set data.max_overlong_share=1"
+    )
+
+
+def _trained_on_by_accident(train: ScanResult, validation: ScanResult) -> str | None:
+    """An error if a validation set has fallen back on a file of the training set, and so shares rows with it."""
+    shared = sorted(validation.guessed & train.paths)
+    if not shared or set(train.questions).isdisjoint(validation.questions):
+        return None
+    return (
+        f"{validation.name} would be scored on training rows, since {shared[0]} has no held-out split. Name other rows "
+        "in data.val_files, such as a slice, or if that is meant, the same entry with @train"
+    )
 
 
 def _report(scan: ScanResult) -> None:

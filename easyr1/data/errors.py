@@ -9,6 +9,7 @@ from easyr1.messages import UserError, listing, warn_once
 MAX_ROW_CHARACTERS = 64_000_000  # of a row in a text table, base64 included
 MAX_PROMPT_CHARACTERS = 2_000_000
 MAX_PICTURE_PIXELS = 80_000_000  # of an image or a frame, as stored
+MAX_NESTING = 64  # of the lists and objects in a row
 MAX_LISTED_FRAMES = 10_000
 MAX_ROW_PIXELS = 1_000_000_000  # of a row's media once resized, at 3 bytes each
 
@@ -19,6 +20,15 @@ class BadRow(Exception):
 
 class Overlong(BadRow):
     """A valid row whose prompt does not fit. It is dropped, and does not count as an error."""
+
+    def __init__(self, message: str, key: str, needed: int) -> None:
+        """The row would fit with the config's `key` at `needed`."""
+        super().__init__(message)
+        self.key, self.needed = key, needed
+
+
+class BadColumn(BadRow):
+    """A column would be ignored, though it has a meaning. That is an error of the table, which no skipping hides."""
 
 
 def check_pixels(width: int, height: int) -> None:

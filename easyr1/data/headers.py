@@ -11,17 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
-
-from easyr1.data.blobs import Blob
-from easyr1.data.cache import stamp, write_to_cache
+from easyr1.data.blobs import Blob, signature_of
+from easyr1.data.cache import write_to_cache
 from easyr1.data.errors import BadRow, reason, warn_of_short_clip
 from easyr1.data.images import read_size
 from easyr1.data.media_cells import MediaEntry, PathOrBlob
+from easyr1.files import stamp
 from easyr1.messages import UserError, warn_once
 from easyr1.records import Size
 
-_SAMPLE_BYTES = 4096
 _SLOW_SECONDS = 0.001
 _ENTRY_LENGTH = 10  # a `stamp` and a `_probe`. Version 0.1's entries have 8 values, and are read again.
 
@@ -157,12 +155,7 @@ def _spellings(path: str) -> Iterable[str]:
 
 def _probe(blob: Blob, is_video: bool) -> tuple[str, int, int, int, float, float, bool]:
     """Read a medium's signature, width, height, frames, fps and seconds, and whether it is cut short."""
-    with blob.open() as file:
-        sample = file.read(_SAMPLE_BYTES)
-        length = file.seek(0, os.SEEK_END)
-        file.seek(length // 2)
-        signature = xxhash.xxh3_64_hexdigest(sample + file.read(_SAMPLE_BYTES), seed=length)
-    if not length:
+    if not (signature := signature_of(blob)):
         raise BadRow("it is empty")
     if not is_video:
         return signature, *read_size(blob), 1, 0.0, 0.0, False

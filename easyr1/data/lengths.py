@@ -54,7 +54,9 @@ class PromptFitter:
             if over := [plan for plan in plans if _is_video(plan) and self._tokens(plan) > clip_limit]:
                 raise Overlong(
                     f"a clip has {self._tokens(over[0]):,} tokens even at its fewest frames, over "
-                    f"data.video_max_tokens={clip_limit}. Raise that, or lower data.min_pixels and data.max_pixels"
+                    f"data.video_max_tokens={clip_limit}. Raise that, or lower data.min_pixels and data.max_pixels",
+                    "data.video_max_tokens",
+                    max(map(self._tokens, over)),
                 )
         planned, plans = plans, [self._thin(plan, limit) for plan in plans]  # never tokenise a whole long clip
         if self._surely_fits(messages, plans, limit):
@@ -72,7 +74,8 @@ class PromptFitter:
             if shorter:
                 return FittedPrompt(shorter, plans, plans != planned, shortened=True)
         media = f", {sum(map(self._tokens, plans)):,} of them for media" if plans else ""
-        raise Overlong(f"its prompt has {length:,} tokens{media}, over data.max_prompt_length={limit}")
+        key = "data.max_prompt_length"
+        raise Overlong(f"its prompt has {length:,} tokens{media}, over {key}={limit}", key, length)
 
     def is_longer(self, fitted: FittedPrompt, limit: int) -> bool:
         """Whether a fitted prompt has more tokens than another limit."""

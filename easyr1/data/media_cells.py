@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from easyr1.data.blobs import Blob, store_in_cache
-from easyr1.data.errors import MAX_LISTED_FRAMES, BadRow
+from easyr1.data.errors import MAX_LISTED_FRAMES, BadColumn, BadRow
 from easyr1.data.text_tables import JSON
-from easyr1.messages import warn_once
 from easyr1.records import MediaKind
 
 PathOrBlob = str | Blob  # a path as the row wrote it, or embedded bytes
@@ -24,6 +23,8 @@ _PICTURE_NAME = re.compile(r"\.(png|jpe?g|bmp|tiff?|webp)$", re.IGNORECASE)
 _CLIP_NAME = re.compile(r"\.(mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 _LONGEST_SUFFIX = 5
 _PLACE_KEYS = ("bytes", "path", "image", "video", "image_url", "video_url", "url")
+_DESCRIBING_KEYS = ("type", "id", "name", "format", "width", "height", "duration")  # they ask for nothing
+_BARE_BASE64 = re.compile("(iVBORw0KGgo|/9j/)[A-Za-z0-9+/]{40}")  # how a PNG and a JPEG begin
 
 
 class MediaLimits(NamedTuple):
@@ -114,15 +115,15 @@ def _is_list(cell: Any) -> bool:
 
 
 def _unwrap(entry: Any) -> Any:
-    """`place_in`, with an error or a warning for fields that are not supported."""
+    """`place_in`, with an error for a field that would be ignored."""
     if not isinstance(entry, dict):
         return entry
     settings = ("fps", *MediaLimits._fields)
     for key, value in entry.items():
-        if value is not None and key not in (*_PLACE_KEYS, "type", *settings):
+        if value is not None and key not in (*_PLACE_KEYS, *_DESCRIBING_KEYS, *settings):
             if key in ("video_start", "video_end"):
                 raise BadRow(f"{key} is not supported, and the whole clip would be shown. Cut the clip instead")
-            warn_once(f"Media entries have a field {key!r}, which is ignored. A medium can set {', '.join(settings)}.")
+            raise BadColumn(f"a medium's {key!r} would be ignored. Remove it. A medium can set {', '.join(settings)}")
     place = place_in(entry)
     if place is None:
         raise BadRow(f"a medium needs a `path` or `bytes`, but has only {entry!r:.80}")
@@ -148,6 +149,8 @@ def _place(entry: Any) -> PathOrBlob:
             return store_in_cache(base64.b64decode(entry.partition(",")[2]))
         except (binascii.Error, ValueError) as error:
             raise BadRow(f"its data: URI is not valid base64 ({error})") from error
+    if _BARE_BASE64.match(entry):
+        raise BadColumn('a medium is bare base64. Put "data:image/png;base64," before it, with data.row_transform')
     entry = entry.removeprefix("file://")
     if _URL.match(entry):
         raise BadRow(f"{entry:.200} is a URL, and those are not fetched. Download it and give its path")

@@ -27,7 +27,7 @@ def column_names(row: Row) -> list[str]:
 
 def _fields(cell: Any) -> Row:
     if isinstance(cell, str) and cell.startswith("{"):  # as a CSV holds it
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return JSON.decode(cell)
     return cell if isinstance(cell, dict) else {}
 

@@ -25,7 +25,7 @@ from easyr1.config.checks import longest_response
 from easyr1.config.schema import Config
 from easyr1.config.sets import SetSettings, SetsKey
 from easyr1.data.cache import cache_path, name_for
-from easyr1.data.errors import MAX_ROW_PIXELS, BadRow, Overlong, nearest_column
+from easyr1.data.errors import MAX_ROW_PIXELS, BadColumn, BadRow, Overlong, nearest_column
 from easyr1.data.geometry import plan_medium
 from easyr1.data.headers import Header, HeaderReader, HeaderRequest, header_requests
 from easyr1.data.lengths import PromptFitter
@@ -69,12 +69,15 @@ class ScanResult:
     content: Any = field(default_factory=xxhash.xxh3_128)  # the running hash behind the set's fingerprint
     files: list[str] = field(default_factory=list)
     paths: set[Path] = field(default_factory=set)
+    guessed: set[Path] = field(default_factory=set)  # those of them that stand in for a split that they do not name
+    applied_columns: set[str] = field(default_factory=set)  # such as `system`, where they have changed a prompt
     unread: list[Path] = field(default_factory=list)  # other tables in its folders
     sources: dict[str, list[int]] = field(default_factory=dict)  # the indices in `tasks` of each dataset's rows
     parts: dict[str, range] = field(default_factory=dict)  # the row numbers of each set in a mixture
     table_errors: list[str] = field(default_factory=list)  # skipping rows cannot fix these
     bad_rows: dict[int, RowProblem] = field(default_factory=dict)  # by row number
     overlong: list[RowProblem] = field(default_factory=list)
+    needed: dict[str, int] = field(default_factory=dict)  # by config key: the limit that would hold those rows
     left_out: list[RowProblem] = field(default_factory=list)  # by the row transform
     beyond_positions: list[str] = field(default_factory=list)  # with a whole response, they pass the model's limit
     first_with: dict[MediaKind, Task] = field(default_factory=dict)  # the first task that has each kind of medium
@@ -111,7 +114,7 @@ class Scanner:
             self._keys.append(data.response_key)
             stop_ids = end_of_sequence_ids(config.worker.actor.model, prompt_format.tokenizer)
             self._replies = ReplyEncoder(prompt_format, stop_ids)
-        self.reader = RowReader(data, prompt_format, is_scored and not self._for_agent, responses)
+        self.reader = RowReader(data, prompt_format, is_scored and not self._for_agent, responses, self._for_agent)
         if data.max_pixels != config.data.max_pixels:
             try:
                 self._sizing_format = prompt_format.with_max_pixels(data.max_pixels)
@@ -127,10 +130,12 @@ class Scanner:
                 files = table.files(self._for_validation)
                 result.files += files.names.values()
                 result.paths |= {path.resolve() for path in files.names}
+                result.guessed |= {path.resolve() for path in files.names if files.is_guess}
                 result.unread += files.left_out
                 self._scan_table(table, files.names, result)
             except UserError as error:
                 result.table_errors.append(str(error))
+        result.applied_columns |= self.reader.columns.applied
         if self._settings.name and not self._for_validation:
             result.parts[self._settings.name] = range(first_row, result.rows)
             result.content.update(f"{self._settings.name} ends".encode())
@@ -186,6 +191,8 @@ class Scanner:
                     continue
                 columns.update(dict.fromkeys(column_names(row) if not columns else row))
                 yield _PendingRow(*place, self.reader.read(row, table_has))
+            except BadColumn as error:
+                raise UserError(f"{location}: {error}") from None
             except BadRow as error:
                 yield _PendingRow(*place, BadRow(str(error)))  # a new one, since the traceback holds the cells
 
@@ -224,6 +231,7 @@ class Scanner:
                 self._add(row, row.parsed, row_headers, result)
             except Overlong as overlong:
                 result.overlong.append((row.location, str(overlong)))
+                result.needed[overlong.key] = max(overlong.needed, result.needed.get(overlong.key, 0))
             except (BadRow, UnusablePrompt, TemplateError) as error:
                 reason = f"the chat template refuses it: {error}" if isinstance(error, TemplateError) else str(error)
                 result.bad_rows[row.number] = (row.location, reason)
@@ -289,18 +297,16 @@ class Scanner:
 
     def _demonstrations(self, parsed: ParsedRow, messages: list[Message]) -> tuple[Demonstration, ...]:
         """The row's responses as tokens. None is ever cut, since that would teach the model not to finish."""
-        replies = [(len(messages), response) for response in parsed.responses]
-        if parsed.is_chat:
-            first_user = next(index for index, message in enumerate(messages) if message["role"] == "user")
-            earlier = list(enumerate(messages))[first_user:]
-            replies = [*((index, message) for index, message in earlier if message["role"] == "assistant"), *replies]
+        replies = [(index, messages[index]) for index in parsed.trained_turns]
+        replies += [(len(messages), response) for response in parsed.responses]
         demonstrations = []
         for after, reply in replies:
             ids, limit = self._replies.encode(messages[:after], reply), self._data.max_response_length
             if len(ids) <= limit:
                 demonstrations.append(Demonstration(after, np.array(ids, np.int32)))
             elif self.reader.responses == "required":
-                raise Overlong(f"a response has {len(ids):,} tokens, over data.max_response_length={limit}")
+                key = "data.max_response_length"
+                raise Overlong(f"a response has {len(ids):,} tokens, over {key}={limit}", key, len(ids))
             else:  # the row is still needed, for the responses that are generated
                 warn_once("Some validation responses are over data.max_response_length, and are left out of the loss.")
         return tuple(demonstrations)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from easyr1.messages import UserError, warn_once
+from easyr1.messages import UserError
 
 _SPLIT_OF = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -30,14 +30,19 @@ def split_of(relative: Path) -> str | None:
     return min(candidates)[-1] if candidates else None
 
 
-def default_split(names: Collection[str], for_validation: bool) -> str:
-    """Of a folder's or a Hub dataset's splits, the one that an entry without `@split` means."""
-    if for_validation:
-        for wanted in ("validation", "test"):
-            for name in names:
-                if _SPLIT_OF.get(name) == wanted:
-                    return name
-    return "train"
+def default_split(place: str | Path, names: Collection[str], for_validation: bool) -> str:
+    """Of a folder's or a Hub dataset's splits, the one that an entry without `@split` means.
+
+    Training never takes a held-out split unasked, and validation never takes the training split.
+    """
+    for wanted in ("validation", "test") if for_validation else ("train",):
+        for name in names:
+            if _SPLIT_OF.get(name) == wanted:
+                return name
+    if for_validation and len(names) == 1 and "train" not in names:
+        return next(iter(names))
+    use, choices = "validate" if for_validation else "train", " or ".join(f"@{name}" for name in names)
+    raise UserError(f"{place} has no split to {use} on. If you mean to {use} on another, add {choices}")
 
 
 def files_of_split(folder: Path, files: list[Path], split: str, for_validation: bool) -> list[Path]:
@@ -45,14 +50,12 @@ def files_of_split(folder: Path, files: list[Path], split: str, for_validation: 
     splits: dict[str | None, list[Path]] = {}
     for file in files:
         splits.setdefault(split_of(file.relative_to(folder)), []).append(file)
-    if unnamed := splits.pop(None, None):
+    if (unnamed := splits.pop(None, None)) and not splits and not split:
+        return unnamed  # a folder without splits serves for either
+    if unnamed:
         splits.setdefault("train", unnamed)
     names = [name for name in dict.fromkeys(_SPLIT_OF.values()) if name in splits]
-    if not split and len(names) == 1:
-        split = names[0]
-        if split != "train" and not for_validation:
-            warn_once(f"{folder} holds only a {split} split, and the run trains on it. If that is meant, add @{split}.")
-    split = _SPLIT_OF.get(split, split) or default_split(names, for_validation)
+    split = _SPLIT_OF.get(split, split) or default_split(folder, names, for_validation)
     named = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
     by_own_name = [] if split in _SPLIT_OF else [file for file in files if named.search(str(file.relative_to(folder)))]
     if chosen := splits.get(split) or by_own_name:

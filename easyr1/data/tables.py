@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from easyr1.data.errors import BadRow, reason
-from easyr1.data.splits import default_split, files_of_split
+from easyr1.data.splits import default_split, files_of_split, split_of
 from easyr1.data.text_tables import Row, Rows, read_csv, read_json
 from easyr1.messages import UserError, warn_once
 
@@ -33,6 +33,7 @@ class TableFiles(NamedTuple):
 
     names: dict[Path, str]  # each file that is read, and what messages call it
     left_out: list[Path]  # the other tables in its folder
+    is_guess: bool = False  # a split was wanted, and these files name none
 
 
 class RawRow(NamedTuple):
@@ -94,11 +95,11 @@ class Table:
         if path.exists():
             if self.split not in ("", "train"):
                 warn_once(f"{path} is one file and has no splits, so @{self.split} takes all of it.")
-            return TableFiles({path: self.place}, [])
+            return TableFiles({path: self.place}, [], is_guess=self.split not in ("", "train"))
         if matches := sorted(glob.glob(self.place, recursive=True)):
             if self.split not in ("", "train"):
                 warn_once(f"{self.place} is a pattern and has no splits, so @{self.split} takes all that it matches.")
-            return TableFiles({Path(match): match for match in matches}, [])
+            return TableFiles({Path(match): match for match in matches}, [], is_guess=self.split not in ("", "train"))
         hub = _HUB_ID.fullmatch(self.place)
         if not hub or _format(self.place):
             raise UserError(f"{self.place} does not exist, and is not a Hub id such as org/name:subset@split")
@@ -156,7 +157,8 @@ def _folder_files(folder: Path, split: str, for_validation: bool) -> TableFiles:
     if others := [file.name for file in files if _format(file.name) != kind]:
         warn_once(f"Reading only the {kind} files in {folder}, not {others[0]}. List files to read several formats.")
     names = {file: str(file) for file in files if _format(file.name) == kind}
-    return TableFiles(names, [file for file in tables if file not in names])
+    is_guess = not split and split_of(files[0].relative_to(folder)) is None
+    return TableFiles(names, [file for file in tables if file not in names], is_guess)
 
 
 def _tables_in(folder: Path) -> list[Path]:
@@ -174,12 +176,16 @@ def _hub_files(name: str, subset: str | None, split: str, for_validation: bool) 
 
     try:
         builder = datasets.load_dataset_builder(name, subset)
-        split = split or default_split(list(builder.config.data_files or builder.info.splits or []), for_validation)
+        split = split or default_split(
+            name, list(builder.config.data_files or builder.info.splits or []), for_validation
+        )
         stored = (builder.config.data_files or {}).get(split, [])
         if stored and all(_format(file) in ("json", "csv") for file in stored):
             # `datasets` would infer their types, and turn "007" into 7.
             return split, [Path(file) for file in datasets.DownloadManager().download(list(stored))]
         builder.download_and_prepare()
         return split, [Path(file["filename"]) for file in builder.as_dataset(split).cache_files]
+    except UserError:
+        raise
     except Exception as error:  # the Hub's client, the network and each builder have their own
         raise UserError(f"{name} is not a local path, and loading it from the Hub failed: {reason(error)}") from error

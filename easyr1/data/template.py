@@ -10,6 +10,7 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from easyr1.data.errors import BadRow, nearest_column, reason
+from easyr1.data.media_cells import parse_list
 from easyr1.data.text_tables import Row
 from easyr1.files import decode_text
 from easyr1.messages import UserError
@@ -25,10 +26,33 @@ class _Absent(StrictUndefined):
     __hash__ = Undefined.__hash__  # type: ignore[assignment]
 
 
+class _ListText(str):
+    """A cell such as `"['Yes', 'No']"`, as a CSV holds a list. It prints as that text, and loops as that list."""
+
+    items: list[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.items[index]
+
+
+def _with_list(cell: Any) -> Any:
+    if not isinstance(cell, str) or not isinstance(items := parse_list(cell), list):
+        return cell
+    text = _ListText(cell)
+    text.items = items
+    return text
+
+
 def _printable(value: Any) -> Any:
     if value is None:
         raise ValueError("it would print a null cell as 'None'. Guard the column with {% if ... %}")
-    return value
+    return str(value) if isinstance(value, _ListText) else value
 
 
 class PromptTemplate:
@@ -54,6 +78,8 @@ class PromptTemplate:
         except (OSError, UnicodeError) as error:
             raise UserError(f"{key}: cannot read {path} as UTF-8 text: {reason(error)}") from error
         self._optional = set(_guarded_names(tree))
+        # The columns that it names, also as `row.name` or `row["name"]`.
+        self.columns = self.variables | set(_fields_of_row(tree))
 
     def _stand_in(self, token: re.Match[str]) -> str:
         stand_in = f"{secrets.randbits(128):039}"
@@ -62,6 +88,7 @@ class PromptTemplate:
 
     def render(self, content: str, row: Row, clean: Callable[[str], str] = str) -> str:
         """The text for a row, with its cells' control tokens escaped. `clean` edits the text before that."""
+        row = {name: _with_list(cell) if {name, "row"} & self.variables else cell for name, cell in row.items()}
         try:
             text = self._escape(clean(self._template.render({"row": row, **row, "content": content})))
         except Exception as error:  # a template is a program, and can raise anything
@@ -101,3 +128,9 @@ def _guarded_names(tree: nodes.Template) -> Iterator[str]:
     for node in (*tree.find_all(nodes.Test), *tree.find_all(nodes.Filter)):
         if node.name in ("defined", "undefined", "default", "d") and isinstance(node.node, nodes.Name):
             yield node.node.name
+
+
+def _fields_of_row(tree: nodes.Template) -> Iterator[str]:
+    for node in (*tree.find_all(nodes.Getattr), *tree.find_all(nodes.Getitem)):
+        if isinstance(node.node, nodes.Name) and node.node.name == "row":
+            yield node.attr if isinstance(node, nodes.Getattr) else str(getattr(node.arg, "value", ""))

@@ -17,6 +17,7 @@ from PIL import Image
 
 from easyr1.data.blobs import Blob
 from easyr1.data.errors import BadRow, check_pixels
+from easyr1.data.hdr import as_standard_range
 from easyr1.records import Size
 
 _SEEK_GAP = 2.0  # seconds; nearer frames are reached by decoding on
@@ -207,7 +208,7 @@ def _display_width(frame: av.VideoFrame, stream: av.VideoStream) -> int:
 
 
 def _as_displayed(frame: av.VideoFrame, stream: av.VideoStream) -> Image.Image:
-    picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+    picture = as_standard_range(Image.fromarray(frame.to_ndarray(format="rgb24")), stream.codec_context.color_trc)
     width = _display_width(frame, stream)
     if width != frame.width:
         picture = picture.resize((width, frame.height), Image.Resampling.BICUBIC)

@@ -113,14 +113,32 @@ class PromptFormat:
         return len(self.tokenize(self.expansion(shape)))
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, opens_reply: bool = True) -> str:
-        """The chat template's text, with one placeholder per medium. It ends where the assistant's reply begins."""
+        """The chat template's text, with one placeholder per medium. It ends where the assistant's reply begins.
+
+        A row keeps its tools in its first message, under `tools`, so that they go wherever its messages go.
+        """
         for message in messages:
             for part in message["content"]:
                 if part["type"] != "text":
                     self.require_kind(part["type"])
-        if any(message.get("tool_calls") for message in messages) and not self._shows_tool_calls:
+        if "tools" in messages[0]:
+            first = dict(messages[0])
+            tools, messages = first.pop("tools"), [first, *messages[1:]]
+        if tools and not self.lists_tools:
+            messages, tools = with_tools_as_text(messages, tools), None
+        elif any(message.get("tool_calls") for message in messages) and not self._shows_tool_calls:
             messages = with_tools_as_text(messages, [])
         return self._apply_template(self.escape.messages(messages), self.escape.values(tools), opens_reply)
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        """Whether the chat template shows the model which tools it may call. Many vision models' templates do not."""
+        tool = {"type": "function", "function": {"name": "probing_tool", "description": "", "parameters": {}}}
+        return "probing_tool" in self._apply_template([said("user", "Hello")], [tool])
+
+    def reads_field(self, name: str) -> bool:
+        """Whether the chat template reads this field of a message, as `message.name` or `message["name"]`."""
+        return bool(re.search(rf"""[.'"]{re.escape(name)}\b""", self.chat_template))
 
     @cached_property
     def _shows_tool_calls(self) -> bool:
@@ -158,6 +176,8 @@ class PromptFormat:
         """Whether the chat template expects this message's content as a plain string, as a text model's always does."""
         if not self.placeholders:
             return True
+        if message.get("tool_calls") and not any(part.get("text", True) for part in message["content"]):
+            return True  # a template would take a list with an empty text for some content, and add a line after it
         if message["role"] != "system":
             return False
         return all(part["type"] == "text" for part in message["content"]) and self.takes_system_as_text

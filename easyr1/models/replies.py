@@ -1,5 +1,6 @@
 """The tokens that a model would have to sample to give a written reply, its end-of-turn token included."""
 
+import json
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
@@ -10,7 +11,7 @@ from easyr1.models.prompt_format import PromptFormat, UnusablePrompt
 from easyr1.models.tool_text import said
 from easyr1.records import Message
 
-_THINK = "<think>"
+_THINK, _END_THINK = "<think>", "</think>"
 
 
 class ReplyEncoder:
@@ -29,12 +30,26 @@ class ReplyEncoder:
         """The reply's ids. They are tokenised apart from the prompt's, as sampled ones are."""
         if any(part["type"] != "text" for part in reply["content"]):
             raise UnusablePrompt("a response holds an image or a video, which a model cannot write")
-        ids = self.format.tokenize(self._text(history, reply))
+        self._require_no_early_stop(reply)
+        prompt = self.format.render(history)
+        text = self._text(prompt, history, reply)
+        if prompt.rstrip().endswith(_THINK) and _END_THINK not in text:  # the model has to close what the prompt opened
+            text = f"\n{_END_THINK}\n\n{text.lstrip()}"
+        ids = self.format.tokenize(text)
         end = next((index for index, token in enumerate(ids) if token in self.stop_ids), None)
         ids = [*ids, self._end_of(history, reply)] if end is None else ids[: end + 1]
         if self._banned.intersection(ids):
             raise UnusablePrompt("a response holds a media placeholder, which is never sampled")
         return ids
+
+    def _require_no_early_stop(self, reply: Message) -> None:
+        """Refuse a reply with a stop token before its end, since sampling would never get past that."""
+        [escaped] = self.format.escape.messages([reply])
+        content = "".join(part["text"] for part in escaped["content"]).rstrip()
+        others = json.dumps(escaped | {"content": None}, ensure_ascii=False, default=str)
+        if stops := set(self.stop_ids).intersection(self.format.tokenize(others) + self.format.tokenize(content)[:-1]):
+            token = self.format.tokenizer.decode([min(stops)])
+            raise UnusablePrompt(f"a response holds {token} before its end, and the model stops there. Remove it")
 
     def _end_of(self, history: list[Message], reply: Message) -> int:
         """The stop token after this reply. GLM has one of its own for a reply that waits for a tool."""
@@ -51,9 +66,8 @@ class ReplyEncoder:
                     return next((token for token in following if token in self.stop_ids), self.end_of_turn)
         return self.end_of_turn
 
-    def _text(self, history: list[Message], reply: Message) -> str:
+    def _text(self, prompt: str, history: list[Message], reply: Message) -> str:
         """What the chat template writes after the prompt: it may add a space, an empty thought or a tool call."""
-        prompt = self.format.render(history)
         whole = self.format.render([*history, reply], opens_reply=False)
         content = self.format.escape("".join(part["text"] for part in reply["content"]))
         reasoning = self.format.escape(str(reply.get("reasoning_content") or ""))

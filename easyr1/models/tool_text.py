@@ -23,7 +23,7 @@ def with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Messag
         rewritten.append({"role": role, "content": parts})
     if not tools:
         return rewritten
-    guide = _TOOL_GUIDE.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+    guide = _TOOL_GUIDE.format("\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools))
     if rewritten[0]["role"] == "system":
         return [{"role": "system", "content": [*rewritten[0]["content"], _text(f"\n\n{guide}")]}, *rewritten[1:]]
     return [said("system", guide), *rewritten]

@@ -189,3 +189,16 @@ def test_a_chat_trains_as_one_sequence_with_the_gradient_of_its_turns_alone(tiny
         ours, gradients = gradients_of(learner_for(model, f"worker.actor.{setting}"), batch.trunks)
         assert (ours - log_probs).abs().max() < 1e-4
         assert_same_gradients(gradients, expected)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"min_p": 0.1}, {"repetition_penalty": 1.1}, {"guided_choice": ["a"]}, {"chat_template_kwargs": {"think": False}}],
+)
+def test_a_field_that_the_reply_would_not_follow_is_refused(tiny_model, body):
+    agent = Scripted(tiny_model("llama"))
+    with pytest.raises(Refused, match=f"`{next(iter(body))}`"):
+        agent.call([user("Hi")], "Hello", **body)
+    with pytest.raises(Refused, match="message's `weight`"):
+        agent.call([user("Hi") | {"weight": 2}], "Hello")
+    assert agent.call([user("Hi") | {"audio": None}], "Hello", min_p=0, user="me")["content"] == "Hello"

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from easyr1.config.schema import Config
+from easyr1.data.chats import chat_messages
 from easyr1.data.errors import BadRow, capped_listing, reason
 from easyr1.data.prompts import image_medium
-from easyr1.data.rows import chat_messages
 from easyr1.files import decode_text
 from easyr1.messages import UserError
 from easyr1.models.prompt_format import PromptFormat
