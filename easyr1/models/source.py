@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 from easyr1.config.schema import Config, ModelConfig
 from easyr1.messages import UserError
+from easyr1.models.storage_formats import dequantized, require_plain_weights
 from easyr1.models.training_record import with_base_limits
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,11 +24,11 @@ _commits: dict[str, str] = {}
 def local_folder(path_or_id: str, weights: bool = True, revision: str | None = None) -> Path:
     """The folder itself, or a Hub model's folder after downloading it. `weights` false fetches only the small files.
 
-    Without a `revision`, a Hub model is at this process's commit.
+    Without a `revision`, a Hub model is at this process's commit. An FP8 model gives its dequantised copy.
     """
     if Path(path_or_id).is_dir():
-        return Path(path_or_id).absolute()
-    return _snapshot(path_or_id, revision or _commit_of(path_or_id), weights)
+        return dequantized(Path(path_or_id).absolute(), weights)
+    return dequantized(_snapshot(path_or_id, revision or _commit_of(path_or_id), weights), weights)
 
 
 def hub_ids(config: Config) -> list[str]:
@@ -64,7 +65,7 @@ def _commit_of(hub_id: str) -> str:
 def _snapshot(hub_id: str, revision: str, weights: bool) -> Path:
     folder = _download(hub_id, revision, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES)
     if weights and not any(folder.glob("*.safetensors")):
-        _download(hub_id, revision, ["pytorch_model*.bin"])
+        _download(hub_id, revision, ["pytorch_model*.bin", "adapter_model.bin"])
     return folder
 
 
@@ -84,6 +85,7 @@ def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
 def load_model_config(model: ModelConfig) -> Any:
     """The model's transformers config, with `override_config` applied."""
     folder = local_folder(model.model_path, weights=False)
+    require_plain_weights(folder, model.model_path)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError) as error:
