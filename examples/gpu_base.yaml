@@ -8,6 +8,7 @@ data:
   format_prompt: examples/format_prompt/math.jinja
   max_prompt_length: 2048
   max_response_length: 2048
+  filter_overlong_prompts: true
   rollout_batch_size: 512
   val_batch_size: 1024
 
@@ -16,13 +17,14 @@ algorithm:
   use_kl_loss: true
   kl_penalty: low_var_kl
   kl_coef: 1.0e-2
-  importance_correction: true # in bf16 the engine and the learner never quite agree
 
 worker:
   actor:
     global_batch_size: 128
     model:
       model_path: Qwen/Qwen2.5-7B-Instruct
+      lora:
+        exclude_modules: .*visual.* # with a lora.rank, the vision tower gets no adapters
     optim:
       lr: 1.0e-6
     offload:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from easyr1.config.credentials import HIDDEN
 from easyr1.config.engine_kwargs import refused_engine_kwargs
+from easyr1.config.fields import leaves
 from easyr1.config.schema import CRITIC_ESTIMATORS, ESTIMATORS, LOSSES, Config, TrainedModelConfig
 from easyr1.config.sets import SETS_KEYS, sets_of
 
@@ -49,6 +51,9 @@ def contradictions(config: Config) -> Iterator[str]:
         if value not in names and ".py" not in value:
             yield f"{key}: expected one of {', '.join(names)}, or file.py:function, but got {value!r}."
     yield from _set_contradictions(config)
+    for key, _, value in leaves(config):
+        if key.endswith("kwargs") and HIDDEN in str(value):  # copied from a record, or from the command that resumes
+            yield f"{key}: it holds {HIDDEN} in the place of a credential. Give the credential again."
     if "" in rollout.stop:
         yield "worker.rollout.stop: an empty string would end every response at once. Remove it."
     longest = data.max_prompt_length + longest_response(config)

@@ -7,6 +7,9 @@ from typing import Any
 from easyr1.config.checks import trained_models
 from easyr1.config.schema import AlgorithmConfig, Config
 
+# These estimators' papers subtract KL from the reward, and none of them divides by a group's deviation.
+_KL_IN_REWARD = ("gae", "reinforce_plus_plus", "remax", "rloo")
+
 
 def imply_keys(config: Config, given: Mapping[str, Any]) -> None:
     """Set the keys that follow from others, such as the critic's model from the actor's, in place.
@@ -16,6 +19,12 @@ def imply_keys(config: Config, given: Mapping[str, Any]) -> None:
     actor, critic = config.worker.actor, config.worker.critic
     for optim in (actor.optim, critic.optim):
         optim.lr_scheduler_type = optim.warmup_style or optim.lr_scheduler_type
+    for role, trained in trained_models(config).items():
+        rounds_updates_away = trained.fsdp.torch_dtype in ("bf16", "fp16") and not trained.model.lora.rank
+        if rounds_updates_away and not is_given(given, "worker", role, "optim", "strategy"):
+            trained.optim.strategy = "adamw_bf16"
+    if config.data.max_overlong_share is None and is_given(given, "data", "filter_overlong_prompts"):
+        config.data.max_overlong_share = 1.0 if config.data.filter_overlong_prompts else None
     if not config.uses_critic:
         return
     if not critic.model.model_path:
@@ -30,6 +39,22 @@ def imply_keys(config: Config, given: Mapping[str, Any]) -> None:
         for name, value in (("save_freq", 1), ("export_every_save", True)):
             if not is_given(given, "trainer", name):
                 setattr(config.trainer, name, value)
+
+
+def imply_algorithm(config: Config) -> None:
+    """Fill in the KL term's place and form, and the importance correction, once the dtypes are known."""
+    algorithm, worker = config.algorithm, config.worker
+    if algorithm.use_kl_loss is None:
+        # In the reward, a tied group's KL noise would be divided by its own deviation, and train at full strength.
+        # But an adaptive weight works only there, and so does `kl`, which as a loss has no expected gradient.
+        needs_reward = algorithm.kl_type == "adaptive" or algorithm.kl_penalty == "kl"
+        algorithm.use_kl_loss = config.uses_kl and not needs_reward and algorithm.adv_estimator not in _KL_IN_REWARD
+    if algorithm.kl_penalty is None:
+        algorithm.kl_penalty = "low_var_kl" if config.uses_kl and algorithm.use_kl_loss else "kl"
+    if algorithm.importance_correction is None:
+        has_ratio = config.trains_on_samples and algorithm.adv_estimator != "webrl"
+        is_rounded = {worker.rollout.dtype, worker.actor.fsdp.mp_param_dtype} != {"fp32"}
+        algorithm.importance_correction = has_ratio and is_rounded and algorithm.old_log_probs == "learner"
 
 
 def imply_automatic_packs(config: Config, given: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from easyr1.config.checks import contradictions, missing_values
 from easyr1.config.credentials import scrubbed
 from easyr1.config.fields import nested_under
 from easyr1.config.hardware import fit_to_machine
-from easyr1.config.implied import imply_automatic_packs, imply_keys, is_given, without_sampling
+from easyr1.config.implied import imply_algorithm, imply_automatic_packs, imply_keys, is_given, without_sampling
 from easyr1.config.notes import doubtful_settings, unused_keys
 from easyr1.config.other_names import rename_old_keys
 from easyr1.config.paths import locate_files
@@ -22,6 +22,8 @@ from easyr1.config.sets import validate_entries
 from easyr1.config.validation import fill
 from easyr1.config.yaml_files import read_override, read_yaml_file
 from easyr1.messages import UserError, listing, warn_once
+
+CONFIG_FILE = "experiment_config.json"  # in a run's folder: its resolved config
 
 Source = str | Path | Mapping[str, Any]
 
@@ -83,11 +85,14 @@ def resolve(layers: list[ConfigLayer], overrides: Sequence[str], check_hardware:
     config, parse_errors = parse_values(values, overrides)
     key_errors |= parse_errors
     imply_keys(config, values)
-    notes = [*unused_keys(config), *doubtful_settings(config)]
+    _leave_copied_run(config, layers)
+    notes = unused_keys(config)
     without_sampling(config)
     other_errors = [*missing_values(config), *locate_files(config, folder_of), *contradictions(config)]
     other_errors += fit_to_machine(config, notes, check_hardware)
     imply_automatic_packs(config, values)
+    imply_algorithm(config)
+    notes += doubtful_settings(config)
 
     mistakes = [f"{key}: {scrubbed(message, by_name='kwargs' in key)}" for key, message in key_errors.items()]
     for message in dict.fromkeys(other_errors):
@@ -95,6 +100,22 @@ def resolve(layers: list[ConfigLayer], overrides: Sequence[str], check_hardware:
         if not any(_mentions(message, key) for key in key_errors):
             mistakes.append(message)
     return Resolved(config, mistakes, notes)
+
+
+def _leave_copied_run(config: Config, layers: list[ConfigLayer]) -> None:
+    """Give a run a folder of its own if its config is a copy of another run's `experiment_config.json`, renamed.
+
+    That file holds every key, and so names the folder that its own run was in.
+    """
+    trainer = config.trainer
+    for layer in layers:
+        copied = layer.values.get("trainer")
+        is_record = isinstance(copied, dict) and "synchronizer" in layer.values and "ray_timeline" in copied
+        if is_record and trainer.save_checkpoint_path and copied.get("save_checkpoint_path") == config.run_folder:
+            record = Path(config.run_folder) / CONFIG_FILE
+            original = read_yaml_file(record)["trainer"] if record.is_file() else copied
+            if any(original.get(name) != getattr(trainer, name) for name in ("project_name", "experiment_name")):
+                trainer.save_checkpoint_path = None
 
 
 def raise_mistakes(source: Source | list[str], mistakes: list[str]) -> None:

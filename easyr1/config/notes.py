@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from easyr1.config.checks import trained_models
-from easyr1.config.credentials import HIDDEN
-from easyr1.config.fields import changed_keys, leaves
+from easyr1.config.fields import changed_keys
 from easyr1.config.schema import CRITIC_ESTIMATORS, ESTIMATORS, LOSSES, Config, TrainedModelConfig
 
 _NO_EFFECT = "No effect, since"
@@ -75,7 +74,6 @@ def _unused_by_settings(config: Config) -> list[Case]:
         (r"algorithm\.kl_type", config.uses_kl and algorithm.use_kl_loss, "the KL loss has a fixed weight"),
         (r"algorithm\.kl_(horizon|target)", config.uses_kl and algorithm.kl_type == "fixed", "kl_type is fixed"),
         (r"algorithm\.filter_.*", not algorithm.online_filtering, "online_filtering is off"),
-        (r"algorithm\.importance_cap", not (config.corrects_for_engine or from_engine), "importance_correction is off"),
         (r"algorithm\.importance_.*", from_engine, "with old_log_probs=engine the policy ratio is the correction"),
         (r"algorithm\.partial_rollout\..*", not algorithm.partial_rollout.enable, "partial_rollout.enable is false"),
         (r"algorithm\.skip_tied\..*", not algorithm.skip_tied.enable, "skip_tied.enable is false"),
@@ -88,6 +86,8 @@ def _unused_by_settings(config: Config) -> list[Case]:
         (r".*\.fsdp\.use_orig_params", True, "FSDP2 always uses the original parameters"),
         (r".*\.fsdp\.mp_buffer_dtype", True, "rounding buffers would shift the rotary positions"),
         (_VALIDATION_KEYS, not any(config.data.val_files), "data.val_files is empty"),
+        (r"trainer\.log_images", "wandb" not in config.trainer.logger, "wandb is not among trainer.logger"),
+        (r"trainer\.log_images", not config.trainer.val_generations_to_log, "val_generations_to_log is 0"),
         (r"trainer\.total_epochs", config.trainer.max_steps, "trainer.max_steps is set"),
     ]
 
@@ -97,7 +97,8 @@ def _unused_of_model(role: str, settings: TrainedModelConfig) -> Iterator[Case]:
     model, optim = settings.model, settings.optim
     trains_tower = not model.freeze_vision_tower and not model.lora.rank  # an adapter may leave the tower out
     for pattern, applies, reason in (
-        (r"model\.lora\..*", not model.lora.rank, "lora.rank is 0"),
+        # A base config sets `exclude_modules` for whichever run gives it a rank.
+        (r"model\.lora\.(?!exclude_modules).*", not model.lora.rank, "lora.rank is 0"),
         (r"model\.checkpointed_layers", not model.enable_gradient_checkpointing, "gradient checkpointing is off"),
         (r"model\.vision_cache_gb", trains_tower, "freeze_vision_tower is false"),
         (r"model\.vision_cache_gb", not trains_tower and not settings.padding_free, "padding_free is off"),
@@ -115,11 +116,11 @@ def _unused_of_model(role: str, settings: TrainedModelConfig) -> Iterator[Case]:
 
 
 def doubtful_settings(config: Config) -> Iterator[str]:
-    """A warning for each setting that is probably a mistake. It runs as given, to reproduce EasyR1's results."""
+    """A warning for each setting that the config spells out, and that is probably a mistake. It runs as given."""
     algorithm, actor = config.algorithm, config.worker.actor
-    for key, _, value in leaves(config):
-        if key.endswith("kwargs") and HIDDEN in str(value):  # copied from a record, or from the command that resumes
-            yield f"{key} holds {HIDDEN} in the place of a credential. Give the credential again."
+    is_corrected = config.corrects_for_engine or algorithm.old_log_probs == "engine"
+    if not is_corrected and (note := no_effect(config, r"algorithm\.importance_cap", "importance_correction is off")):
+        yield note
     if config.trainer.val_only:
         return
     if actor.fsdp.torch_dtype in ("bf16", "fp16") and actor.optim.strategy == "adamw" and not actor.model.lora.rank:

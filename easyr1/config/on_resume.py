@@ -23,7 +23,7 @@ _TEACHERS = "algorithm.rlsd algorithm.sdar"
 
 _HARMLESS = [
     *_under("data", "image_dir filter_overlong_prompts_workers mini_rollout_batch_size val_batch_size"),
-    *_under("data", "on_bad_row max_bad_share"),
+    *_under("data", "on_bad_row max_bad_share max_overlong_share"),
     *_under("worker", "hybrid_engine offload_interval actor.use_torch_compile actor.compile_layers"),
     *_under(_TRAINED, "micro_batch_size_per_device_for_update micro_batch_size_per_device_for_experience"),
     *_under(_TRAINED, "max_tokens_per_pack dynamic_batching padding_free ulysses_size"),
@@ -31,7 +31,7 @@ _HARMLESS = [
     *_under(_TRAINED, "model.trust_remote_code optim.warmup_style"),  # the second shows in lr_scheduler_type
     *_under(f"{_TRAINED} worker.ref", "strategy"),
     *_under("worker.teacher", "trust_remote_code"),
-    *_under("trainer", "early_stopping_patience remote_checkpoint_path"),
+    *_under("trainer", "early_stopping_patience remote_checkpoint_path log_images"),
     *_under(_MODELS, "offload.offload_params offload.offload_optimizer"),
     *_under(_MODELS, "fsdp.enable_full_shard fsdp.enable_cpu_offload fsdp.enable_rank0_init fsdp.fsdp_size"),
     *_under(_MODELS, "fsdp.use_orig_params fsdp.mp_buffer_dtype"),
@@ -73,7 +73,7 @@ _EXPERIMENT = [
     *_under("trainer", "total_epochs max_steps critic_warmup"),
 ]
 _SCORES = [
-    *_under("data", "val_files prompt_key answer_key image_key video_key row_transform"),
+    *_under("data", "val_files prompt_key answer_key image_key video_key row_transform reward_only_columns"),
     *_under("algorithm", "method"),
     *_under("trainer", "best_metric best_mode"),
     *_under("worker", "rollout.stop reward.functions reward.load_media"),

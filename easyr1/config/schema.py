@@ -30,8 +30,8 @@ CRITIC_ESTIMATORS = ("gae", "webrl")
 LOSSES = ("default", "gspo", "gspo_token", "cispo", "sapo")
 BOUNDS = {"ge": "at least", "gt": "above", "le": "at most"}  # pydantic's names, and the words for them
 
-# The default of a key that `hardware.fit_to_machine` always fills in, so its type has no `None`. Users may still write
-# null. It stays None in a bare `Config()`, and in the critic's section of a run that has no critic.
+# The default of a key that `hardware.py` or `implied.py` always fills in, so its type has no `None`. Users may still
+# write null. It stays None in a bare `Config()`, and in the critic's section of a run that has no critic.
 SET_ON_LOAD = None
 
 
@@ -63,11 +63,21 @@ class DataConfig:
         "Encode the chat template's turn tokens as text where a row, a tool or an agent wrote them. Default: true, "
         "or what the resumed checkpoint had.",
     )
+    reward_only_columns: list[str] = key(
+        [], "Columns that are for the reward alone, though [their name or content](data.md#columns) has a meaning."
+    )
     row_transform: str | None = key(None, "`file.py:fn` that rewrites each row before it is read.")
     max_prompt_length: int = key(512, "Tokens in a prompt, media included.", ge=1)
     max_response_length: int = key(512, "Tokens in a response.", ge=1)
     filter_overlong_prompts: bool = key(
         True, "Drop prompts over `max_prompt_length`. If false, their text is shortened."
+    )
+    max_overlong_share: float | None = key(
+        None,
+        "Refuse a set if more than this share of its rows is too long. Default: 0.1, or 1 if the config sets "
+        "`filter_overlong_prompts` to true.",
+        ge=0,
+        le=1,
     )
     filter_overlong_prompts_workers: int = key(16, "Most parallel readers in the scan before step 1.", ge=1)
     rollout_batch_size: int = key(512, "Prompts per step.", ge=1)
@@ -196,8 +206,13 @@ class AlgorithmConfig:
     gamma: float = key(1.0, "Discount per token, for `gae` and `reinforce_plus_plus`.", ge=0, le=1)
     lam: float = key(1.0, "GAE's lambda.", ge=0, le=1)
     disable_kl: bool = key(False, "Use no reference model, and no KL term in the loss or the reward.")
-    use_kl_loss: bool = key(False, "Add KL to the loss instead of subtracting it from the reward.")
-    kl_penalty: Literal["kl", "abs", "mse", "low_var_kl", "full"] = key("kl", "The form of the KL term.")
+    use_kl_loss: bool = key(
+        SET_ON_LOAD,
+        "Add KL to the loss instead of subtracting it from the reward. Default: [true for GRPO](algorithms.md#kl-and-entropy).",
+    )
+    kl_penalty: Literal["kl", "abs", "mse", "low_var_kl", "full"] = key(
+        SET_ON_LOAD, "The form of the KL term. Default: `low_var_kl` in the loss, and `kl` in the reward."
+    )
     kl_coef: float = key(1e-3, "Weight of the KL term.", ge=0)
     kl_type: Literal["fixed", "adaptive"] = key(
         "fixed", "Whether `kl_coef` is fixed, or steered so that the KL nears `kl_target`."
@@ -205,7 +220,9 @@ class AlgorithmConfig:
     kl_horizon: float = key(10000.0, "Responses over which an adaptive `kl_coef` reacts.", gt=0)
     kl_target: float = key(0.1, "KL that an adaptive `kl_coef` aims at.", gt=0)
     entropy_coef: float = key(0.0, "Weight of an entropy bonus.")
-    importance_correction: bool = key(False, "Weight each token by its learner-to-engine probability ratio.")
+    importance_correction: bool = key(
+        SET_ON_LOAD, "Weight each token by its learner-to-engine probability ratio. Default: true in half precision."
+    )
     importance_cap: float = key(2.0, "Cap on the learner-to-engine probability ratio in importance correction.", gt=0)
     ratio_mask_low: float | None = key(
         None,
@@ -285,7 +302,10 @@ class OptimConfig:
     vision_lr: float | None = key(None, "Learning rate of the vision tower and its connector. Default: `lr`.", gt=0)
     betas: list[float] = key([0.9, 0.999], "AdamW's two decay rates.")
     weight_decay: float = key(0.01, "AdamW's weight decay.", ge=0)
-    strategy: Literal["adamw", "adamw_bf16"] = key("adamw", "The optimizer. `adamw_bf16` keeps its state in bf16.")
+    strategy: Literal["adamw", "adamw_bf16"] = key(
+        "adamw",
+        "The optimizer. `adamw_bf16` keeps its state in bf16, and is the default for weights in half precision.",
+    )
     lr_warmup_ratio: float = key(0.0, "Share of the steps spent warming up.", ge=0, le=1)
     lr_warmup_steps: int | None = key(None, "Steps spent warming up. It overrides `lr_warmup_ratio`.", ge=0)
     lr_scheduler_type: Literal["constant", "cosine"] = key(
@@ -551,7 +571,8 @@ class TrainerConfig:
     val_freq: int = key(-1, "Validate every so many steps. The last step always validates.")
     val_before_train: bool = key(True, "Validate before step 1.")
     val_only: bool = key(False, "Validate and stop.")
-    val_generations_to_log: int = key(0, "Validation samples sent to the loggers.", ge=0)
+    val_generations_to_log: int = key(0, "Validation samples sent to the loggers, as text.", ge=0)
+    log_images: bool = key(False, "Send those samples' images and frames to wandb too.")
     best_metric: str | None = key(
         None, "The validation metric that picks the best checkpoint. Default: `val/reward_score`, or else the loss."
     )
@@ -563,8 +584,10 @@ class TrainerConfig:
     )
     dump_rollouts: bool = key(False, "Write every scored response to `rollouts/` as JSONL.")
     save_freq: int = key(-1, "Save every so many steps. The last step always saves.")
-    save_every_minutes: float | None = key(None, "Save when this many minutes have passed since the last save.", gt=0)
-    save_limit: int = key(-1, "Checkpoints to keep. The newest and the best always stay. -1: all.")
+    save_every_minutes: float | Auto | None = key(
+        "auto", "Minutes between saves. `auto`: at most 30, and only the newest such save is kept. null: never.", gt=0
+    )
+    save_limit: int = key(-1, "Checkpoints to keep. The newest and the best always stay. -1: all that were asked for.")
     save_model_only: bool = key(False, "Leave the optimizer's state out of checkpoints.")
     export_every_save: bool = key(False, "Leave a transformers model in every checkpoint, not only the last.")
     save_checkpoint_path: str | None = key(None, "The run folder. Default: `checkpoints/<project>/<experiment>`.")
@@ -690,6 +713,13 @@ class Config:
         algorithm = self.algorithm
         applies = algorithm.method == "rl" or (algorithm.method == "distill" and algorithm.use_kl_loss)
         return applies and not algorithm.disable_kl and algorithm.kl_coef > 0
+
+    @property
+    def exports_fp32(self) -> bool:
+        """Whether the run's model is exported in fp32, since rounding it would give another than it validated."""
+        actor = self.worker.actor
+        validated_in = self.worker.rollout.dtype if self.generates else actor.fsdp.mp_param_dtype
+        return bool(actor.model.lora.rank) or (validated_in == "fp32" and actor.fsdp.torch_dtype == "fp32")
 
     @property
     def best_metric(self) -> str:

@@ -63,7 +63,8 @@ def describe(annotation: Any) -> str:
 
 def _validate(field: dataclasses.Field[Any], value: Any, default: Any) -> Any:
     """The value as its field's type. A blank gives the default: required keys are checked later."""
-    null_means_default = isinstance(default, str) or default in (None, [], {})
+    takes_null = types.NoneType in typing.get_args(field.type)
+    null_means_default = not takes_null and (isinstance(default, str) or default in (None, [], {}))
     if value in _BLANKS or (value is None and null_means_default):
         return default
     if field.name in _COMMA_SEPARATED and isinstance(value, str):
