@@ -12,6 +12,16 @@ def decode_text(data: bytes) -> str:
     return data.decode(json.detect_encoding(data))
 
 
+def cache_folder() -> Path:
+    """Where easyr1 keeps what can be made again."""
+    return Path(os.environ.get("EASYR1_CACHE") or "~/.cache/easyr1").expanduser().absolute()
+
+
+def stamp(status: os.stat_result) -> list[int]:
+    """A file's size and times. They change with every edit, even one that restores its modification time."""
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def fsync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -14,6 +14,15 @@ from easyr1.messages import UserError
 
 _FACTOR_NAME = re.compile(r"(.+)\.lora_([AB])\.weight")
 
+# The fields of `adapter_config.json` that we apply. Those that choose modules and ranks show in the tensors themselves.
+_APPLIED_FIELDS = {"base_model_name_or_path", "revision", "lora_alpha", "use_rslora", "r", "rank_pattern"}
+_APPLIED_FIELDS |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+# These bear only on training, on loading, or on a feature that has to be switched on by another field.
+_HARMLESS_FIELDS = {"task_type", "inference_mode", "lora_dropout", "auto_mapping", "peft_version", "runtime_config"}
+_HARMLESS_FIELDS |= {"megatron_core", "qalora_group_size", "eva_config"}
+# Any other field must be unset, or have one of these values. PiSSA and its kin start by changing the base weights.
+_PLAIN_VALUES = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+
 LoraFactors = dict[str, tuple[LazyTensor, LazyTensor]]  # by module: A [rank, in] and B [out, rank]
 
 
@@ -99,13 +108,17 @@ def read_peft_config(actor_folder: Path) -> dict[str, Any]:
 
 
 def read_supported_config(path: Path) -> dict[str, Any]:
+    """An adapter's settings. Raises for any that would make PEFT load another model than we do."""
     try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
+        config = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
-    for feature in ("use_dora", "alpha_pattern", "fan_in_fan_out", "bias"):
-        if config.get(feature) and config[feature] != "none":
-            raise UserError(f"{path} sets {feature}. Only plain LoRA and rsLoRA are supported.")
+    for name, value in config.items():
+        if value and name not in _APPLIED_FIELDS | _HARMLESS_FIELDS and value not in _PLAIN_VALUES.get(name, []):
+            raise UserError(
+                f"{path} sets {name} to {value!r:.60}. Only plain LoRA and rsLoRA are supported. Merge it with PEFT's "
+                "merge_and_unload, and name the result."
+            )
     return config
 
 

@@ -1,29 +1,28 @@
 """`description.json` and `huggingface/`: what a checkpoint keeps of its base model, so that it exports by itself."""
 
 import json
-import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from fnmatch import fnmatch
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from easyr1.checkpoint.card import TEMPLATE_FILE
+from easyr1.checkpoint.companions import MODEL_CONFIGS, companion_files, copy_file
+from easyr1.checkpoint.lazy_tensor import LazyTensor
 from easyr1.checkpoint.manifest import FORMAT_VERSION, Damaged, require_known_version
-from easyr1.checkpoint.model_files import CODE_DTYPES, DTYPE_CODES, as_bytes, read_model
+from easyr1.checkpoint.model_files import CODE_DTYPES, DTYPE_CODES, as_bytes, is_weight_file, read_model
 from easyr1.checkpoint.weight_mapping import DiskLayout
 from easyr1.config.schema import ModelConfig
-from easyr1.files import write_atomically
+from easyr1.files import stamp, write_atomically
 from easyr1.models.source import load_model_config
+from easyr1.models.storage_formats import SCALE_SUFFIX, without_quantization
 from easyr1.models.training_record import RECORD, read_record, store_limits, with_base_limits
 
 DESCRIPTION = "description.json"
 _ORIGIN = ".easyr1_origin.json"  # in a stage's unrounded model: what the first stage's model was
-# Companions are the files of a model folder that go with its weights.
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.spm", "tokenizer*", "LICENSE*")
-_NOT_COMPANIONS = (".*", "*.index.json", "*_results.json", "trainer_state.json", "adapter_config.json", "fsdp_*.json")
-_MODEL_CONFIGS = ("config.json", "generation_config.json")  # taken from the model, not from the tokenizer's folder
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Description:
     override_config: dict[str, Any]
     lora: dict[str, Any] | None
     base_tensors: dict[str, tuple[str, list[int]]]  # on-disk name: dtype and shape
+    weights_digest: str | None = None  # for an adapter, which is of no use on any other weights: see `weights_digest`
 
     @property
     def layout(self) -> DiskLayout:
@@ -52,6 +52,12 @@ class Description:
     def revision_of(self, base_model: str | None) -> str | None:
         """The commit at which to read `base_model`, which stands in for the recorded model if it is given."""
         return self.commit if base_model in (None, self.model_path) else None
+
+    def is_base(self, folder: Path) -> bool:
+        """Whether this folder holds the model that the run started from."""
+        if not (folder / "config.json").exists() or model_fingerprint(folder) != self.fingerprint:
+            return False
+        return self.weights_digest is None or self.weights_digest == weights_digest(folder)
 
     def write_origin(self, folder: Path) -> None:
         dtypes = {name: code for name, (code, _) in self.base_tensors.items()}
@@ -70,10 +76,10 @@ def write_description(
     # Copied, not loaded and saved again: the files keep working in every library that read the base model's.
     tokenizer_folder = with_base_limits(tokenizer_folder)
     for name in companion_files(tokenizer_folder):
-        if name not in (*_MODEL_CONFIGS, RECORD, TEMPLATE_FILE):  # the last two would be an earlier run's
+        if name not in (*MODEL_CONFIGS, RECORD, TEMPLATE_FILE):  # the last two would be an earlier run's
             copy_file(tokenizer_folder / name, folder / name)
     for name in companion_files(base_folder):
-        if name in _MODEL_CONFIGS or name.endswith(".py") or name.startswith("LICENSE"):
+        if name in MODEL_CONFIGS or name.endswith(".py") or name.startswith(("LICENSE", "NOTICE")):
             copy_file(base_folder / name, folder / name)
     if model.override_config:
         load_model_config(model).to_json_file(folder / "config.json")
@@ -91,6 +97,7 @@ def write_description(
             name: (origin["dtypes"].get(name, DTYPE_CODES[weight.dtype]), list(weight.shape))
             for name, weight in read_model(base_folder).items()
         },
+        weights_digest=weights_digest(base_folder) if model.lora.rank else None,
     )
     (actor_folder / DESCRIPTION).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(description)}))
 
@@ -119,7 +126,14 @@ def read_description(actor_folder: Path) -> Description:
         base = actor_folder.absolute().parent.parent.parent.joinpath(*Path(content["base_folder"]).parts[-2:])
         if base.name.startswith("unrounded_step_") and base.is_dir():
             content |= {"model_path": str(base), "base_folder": str(base)}
-        return Description(**{name: content[name] for name in Description.__annotations__})
+        if '"quantization_config"' in content["config"]:  # an earlier release described an FP8 base as it was stored
+            content["config"] = without_quantization(content["config"])
+            content["base_tensors"] = {
+                name: ("BF16" if code.startswith("F8") else code, shape)
+                for name, (code, shape) in content["base_tensors"].items()
+                if not name.endswith(SCALE_SUFFIX)
+            }
+        return Description(**{name: content[name] for name in Description.__annotations__ if name in content})
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         raise Damaged(actor_folder, f"{DESCRIPTION} is missing or cannot be read") from None
 
@@ -142,20 +156,24 @@ def model_fingerprint(base_folder: Path) -> str:
     return digest.hexdigest()
 
 
-def companion_files(folder: Path) -> list[str]:
-    """The files of a model folder that are not weights: configs, tokenizer, processor, templates, code, licence."""
-    return [
-        path.relative_to(folder).as_posix()
-        for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
-        if path.is_file()
-        and any(fnmatch(path.name, pattern) for pattern in _COMPANIONS)
-        and not any(fnmatch(path.name, pattern) for pattern in _NOT_COMPANIONS)
-    ]
+def weights_digest(folder: Path) -> str:
+    """A hash of every byte of a model's tensors. It reads them all, once in a process."""
+    files = [path for path in sorted(folder.iterdir()) if is_weight_file(path.name)]
+    return _weights_digest(folder, str([(path.name, stamp(path.stat())) for path in files]))
 
 
-def copy_file(source: Path, target: Path) -> None:
-    target.parent.mkdir(exist_ok=True)
-    shutil.copyfile(source, target)
+@lru_cache(maxsize=16)
+def _weights_digest(folder: Path, stamps: str) -> str:
+    def digest_of(weight: LazyTensor) -> str:
+        digest = xxhash.xxh3_128()
+        for start, stop in weight.blocks():
+            digest.update(as_bytes(weight.read_rows(start, stop)))
+        return digest.hexdigest()
+
+    weights = dict(sorted(read_model(folder).items()))
+    with ThreadPoolExecutor(8) as pool:
+        digests = dict(zip(weights, pool.map(digest_of, weights.values()), strict=True))
+    return xxhash.xxh3_128_hexdigest(json.dumps(digests).encode())
 
 
 def _replace_chat_template(folder: Path, template: str) -> None:

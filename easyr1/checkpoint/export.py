@@ -1,14 +1,17 @@
 """Exporting a checkpoint of ours, verl's or EasyR1's as a folder that transformers and vLLM load."""
 
 import json
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from easyr1.checkpoint.adapter import read_supported_config
 from easyr1.checkpoint.card import CARD, SECOND_CARD, model_card
-from easyr1.checkpoint.description import DESCRIPTION, Description, companion_files, copy_file, read_description
+from easyr1.checkpoint.companions import companion_files, copy_file, copy_for_adapter
+from easyr1.checkpoint.description import DESCRIPTION, Description, read_description
 from easyr1.checkpoint.export_folder import exported_files, staged_export
 from easyr1.checkpoint.lazy_tensor import LazyTensor, equal
 from easyr1.checkpoint.manifest import MANIFEST
@@ -21,12 +24,14 @@ from easyr1.checkpoint.trained import (
     mapping_from_config,
     pretrained_weights,
     read_actor,
+    read_peft_adapter,
     untied_weights,
 )
 from easyr1.checkpoint.verl_shards import holds_shards
 from easyr1.checkpoint.weight_mapping import DiskLayout, WeightMapping
 from easyr1.messages import UserError, listing, log
 from easyr1.models.source import DTYPES, local_folder
+from easyr1.models.storage_formats import ADAPTER_CONFIG, require_plain_weights
 from easyr1.models.training_record import read_record
 
 
@@ -40,13 +45,22 @@ def export(
     lora_alpha: float | None = None,
     trust_remote_code: bool = False,
     verify: bool = True,
+    exact: bool = False,
 ) -> Path:
     """Write the model to `target`, by default `actor/huggingface/` (`actor/adapter/` for an adapter), and return it.
+
+    Without a `dtype` it has the base model's. It has fp32 with `exact`, and if an adapter is merged in: the adapter's
+    change is small beside the weights, and half precision would round much of it away.
 
     `verify=False` skips the checkpoint's checksums, for one that this process has just written.
     """
     if isinstance(dtype, str):
         dtype = DTYPES[dtype]
+    if (Path(actor_folder).expanduser() / ADAPTER_CONFIG).exists():
+        if target is None or lora == "adapter" or lora_alpha is not None:
+            raise UserError(f"{actor_folder} is an adapter. Pass --target_dir, and neither --lora nor --lora_alpha.")
+        folders = (Path(path).expanduser().absolute() for path in (actor_folder, target))
+        return _merge_peft_adapter(next(folders), next(folders), dtype, base_model, trust_remote_code)
     actor, config_folder = _open_actor(actor_folder, base_model, lora_alpha, trust_remote_code, verify)
     default_target = actor.folder / ("adapter" if lora == "adapter" else "huggingface")
     target = default_target if target is None else Path(target).expanduser().absolute()
@@ -58,8 +72,36 @@ def export(
     if lora == "adapter":
         _export_adapter(actor, config_folder, target, is_default, dtype, base_model)
     else:
+        is_fp32 = actor.description and _main_dtype(actor.description.layout) == torch.float32
+        if dtype is None and (exact or actor.adapter) and not is_fp32:
+            dtype = torch.float32
         _export_model(actor, config_folder, target, is_default, dtype, base_model, trust_remote_code)
     return target
+
+
+def _merge_peft_adapter(
+    folder: Path, target: Path, dtype: torch.dtype | None, base_model: str | None, trust_remote_code: bool
+) -> Path:
+    """Write the model that an adapter in PEFT's layout stands for, with the adapter's own tokenizer and template."""
+    settings = read_supported_config(folder / ADAPTER_CONFIG)
+    if not (name := base_model or settings.get("base_model_name_or_path")):
+        raise UserError(f"{folder} does not name the model that it adapts. Pass --base_model.")
+    base = local_folder(name, revision=None if base_model else settings.get("revision"))
+    require_plain_weights(base, name)
+    if target.resolve() == base.resolve():
+        raise UserError(f"{target} holds the base model. Choose another --target_dir.")
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_for_adapter(base, folder, files := Path(scratch))
+        mapping = mapping_from_config(_config_text(None, _find_config_folder(base, None)), base, trust_remote_code)
+        actor = ActorCheckpoint(folder, mapping, {}, read_peft_adapter(folder, mapping), None)
+        _export_model(actor, files, target, False, dtype or torch.float32, str(base), trust_remote_code)
+    return target
+
+
+def files_of_export(actor_folder: Path, base_model: str | None) -> list[str]:
+    """The files that an export would hold beside its weights. It contacts nobody."""
+    folder = own_config_folder(actor_folder) or Path(base_model or actor_folder)
+    return [*companion_files(folder), *([CARD] if read_record(folder) else [])]
 
 
 def export_unrounded(checkpoint: Path, target: Path, trust_remote_code: bool) -> None:
@@ -112,10 +154,15 @@ def _open_actor(
     return actor, config_folder
 
 
+def own_config_folder(actor_folder: Path) -> Path | None:
+    """Where a checkpoint keeps its model's config and tokenizer, if it has them."""
+    folders = (actor_folder / "huggingface", actor_folder)  # old verl keeps the config beside the shards
+    return next((folder for folder in folders if (folder / "config.json").exists()), None)
+
+
 def _find_config_folder(actor_folder: Path, base_model: str | None) -> Path:
-    for folder in (actor_folder / "huggingface", actor_folder):  # old verl keeps the config beside the shards
-        if (folder / "config.json").exists():
-            return folder
+    if folder := own_config_folder(actor_folder):
+        return folder
     if base_model is None:
         raise UserError(
             f"{actor_folder} has no config.json. Pass --base_model with the model that the run started from."

@@ -86,7 +86,7 @@ def verify_files(folder: Path, manifest: dict[str, Any]) -> None:
         if size != entry["bytes"]:
             raise Damaged(folder, f"{name} has {size} bytes instead of {entry['bytes']}")
     with ThreadPoolExecutor(16) as pool:  # reading and hashing both release the GIL
-        digests = {name: pool.submit(_file_digest, folder / name) for name in files}
+        digests = {name: pool.submit(file_digest, folder / name) for name in files}
     for name, digest in digests.items():
         if error := digest.exception():
             raise Damaged(folder, f"{name} cannot be read ({error})")
@@ -109,13 +109,13 @@ def _collect_digest(path: Path) -> str:
     """A file's digest: the one that its writer left beside it, which is then removed, or else a computed one."""
     digest_file = path.with_name(path.name + DIGEST_SUFFIX)
     if not digest_file.exists():
-        return _file_digest(path)
+        return file_digest(path)
     digest = digest_file.read_text()
     digest_file.unlink()
     return digest
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 

@@ -61,6 +61,14 @@ def read_model(folder: Path) -> dict[str, LazyTensor]:
     raise UserError(f"{folder} holds no model weights: no {WEIGHTS_FILE}, pytorch_model.bin or index of them.")
 
 
+def read_adapter(folder: Path) -> dict[str, LazyTensor]:
+    """The tensors in a folder of PEFT's layout, from the file that PEFT would choose."""
+    pickled = folder / "adapter_model.bin"
+    if pickled.exists() and not (folder / ADAPTER_FILE).exists():
+        return _read_bin(pickled)
+    return read_safetensors(folder / ADAPTER_FILE)
+
+
 def read_safetensors(path: Path) -> dict[str, LazyTensor]:
     """The tensors of one safetensors file. Only its header is read here."""
     try:

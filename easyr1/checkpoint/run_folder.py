@@ -21,6 +21,7 @@ from typing import Any, Self
 import filelock
 
 from easyr1.checkpoint.manifest import MANIFEST, Damaged, read_manifest, verify_files, write_json, write_manifest
+from easyr1.checkpoint.pruning import is_automatic, surplus_steps, why_kept
 from easyr1.checkpoint.tensors import read_metadata
 from easyr1.checkpoint.verl_shards import holds_shards, read_shards
 from easyr1.files import fsync, set_aside
@@ -124,12 +125,16 @@ class RunFolder:
         self._staged: dict[int, Path] = {}
         self._damaged: set[int] = set()
         self._last_saved: int | None = None
+        self._verified: dict[int, Checkpoint] = {}  # by `newest_whole_step`, so that `latest` need not read it again
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             try:
+                is_new = not self.path.exists()
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(lock_folder(self.path))
+                if is_new:
+                    stack.callback(self._remove_if_unused)
                 self.discard_unfinished()
                 for stale in self.path.glob(".run_*"):
                     stale.unlink()
@@ -145,6 +150,13 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         with self._mutex:
             self._cleanup.close()
+
+    def _remove_if_unused(self) -> None:
+        """A run that was refused leaves no folder behind."""
+        with suppress(OSError):
+            if [path.name for path in self.path.iterdir()] == [".lock"]:
+                (self.path / ".lock").unlink()
+                self.path.rmdir()
 
     def require_writable(self) -> None:
         """Raise unless the folder could be made and written to. Nothing is written."""
@@ -169,6 +181,14 @@ class RunFolder:
                 return read_manifest(folder)["state"]
         return {}
 
+    def newest_whole_step(self) -> int:
+        """The step of the newest checkpoint that is not damaged, or -1."""
+        for step, folder in reversed(step_folders(self.path).items()):
+            with suppress(Damaged):
+                self._verified[step] = open_checkpoint(folder)
+                return step
+        return -1
+
     def latest(self) -> Checkpoint | None:
         """The newest valid checkpoint, or None if there are none at all.
 
@@ -177,7 +197,7 @@ class RunFolder:
         errors: list[str] = []
         for step, folder in reversed(step_folders(self.path).items()):
             try:
-                checkpoint = open_checkpoint(folder)
+                checkpoint = self._verified.pop(step, None) or open_checkpoint(folder)
             except Damaged as error:
                 self._damaged.add(step)
                 errors.append(str(error))
@@ -237,32 +257,27 @@ class RunFolder:
         write_json(self.path / TRACKER, tracker)
 
     def prune(self, limit: int, best: Best | None, besides: Collection[int] = ()) -> None:
-        """Keep `limit` checkpoints, the newest and the best among them whatever the limit. 0 or less keeps all.
-
-        The steps `besides` are kept too, and do not count.
-        """
+        """Remove the checkpoints that `pruning.py` finds surplus. The steps `besides` are kept, and do not count."""
         with self._mutex:
-            folders = {step: path for step, path in step_folders(self.path).items() if self._prunable(step, path)}
-            if limit <= 0 or not folders:
-                return
-            always_kept = {max(folders)}
-            if best and best.step in folders:
-                always_kept.add(best.step)
-            others = sorted(folders.keys() - always_kept - {*besides}, reverse=True)
-            for step in others[max(limit - len(always_kept), 0) :]:
-                # Renamed first, so that a kill leaves no half-removed checkpoint.
-                shutil.rmtree(folders[step].rename(self.unfinished_path(step)), ignore_errors=True)
+            manifests = {step: each for step, each in self.prunable().items() if step not in besides}
+            automatic = [step for step, manifest in manifests.items() if is_automatic(manifest)]
+            for step in surplus_steps(manifests, automatic, limit, best and best.step):
+                folder = self.path / f"global_step_{step}"
+                if reason := why_kept(folder, manifests[step]):
+                    warn_once(f"{folder} is not pruned, since {reason}. Delete it when you no longer need that.")
+                else:  # renamed first, so that a kill leaves no half-removed checkpoint
+                    shutil.rmtree(folder.rename(self.unfinished_path(step)), ignore_errors=True)
 
-    def _prunable(self, step: int, folder: Path) -> bool:
-        """Whether pruning may count and remove this checkpoint."""
-        # A step past the last save belongs to an earlier attempt, and must not pass for this run's newest.
-        if step in self._damaged or folder.is_symlink() or (self._last_saved is not None and step > self._last_saved):
-            return False
-        try:
-            read_manifest(folder)
-        except (UserError, OSError):  # another trainer's, a later release's, or damaged
-            return False
-        return True
+    def prunable(self) -> dict[int, dict[str, Any]]:
+        """The manifests of the checkpoints that pruning may count and remove, by step."""
+        manifests = {}
+        for step, folder in step_folders(self.path).items():
+            # A step past the last save belongs to an earlier attempt, and must not pass for this run's newest.
+            is_later = self._last_saved is not None and step > self._last_saved
+            if step not in self._damaged and not folder.is_symlink() and not is_later:
+                with suppress(UserError, OSError):  # another trainer's, a later release's, or damaged
+                    manifests[step] = read_manifest(folder)
+        return manifests
 
     def unfinished_path(self, step: int) -> Path:
         """A new name for a folder that is not a checkpoint, and that `discard_unfinished` removes."""

@@ -19,14 +19,15 @@ from easyr1.checkpoint.adapter import (
     read_supported_config,
     split_factors,
 )
-from easyr1.checkpoint.description import Description, model_fingerprint
+from easyr1.checkpoint.description import Description
 from easyr1.checkpoint.lazy_tensor import LazyTensor, equal
-from easyr1.checkpoint.model_files import ADAPTER_FILE, read_model, read_safetensors
+from easyr1.checkpoint.model_files import read_adapter, read_model
 from easyr1.checkpoint.tensors import read_model_tensors
 from easyr1.checkpoint.verl_shards import read_shards
 from easyr1.checkpoint.weight_mapping import DiskLayout, WeightMapping
 from easyr1.messages import UserError, listing, log
 from easyr1.models.source import local_folder, model_class
+from easyr1.models.storage_formats import ADAPTER_CONFIG
 
 # Older releases of transformers stored these buffers. Today's compute them.
 _COMPUTED_BUFFERS = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", ".position_ids")
@@ -119,11 +120,11 @@ def read_actor(
 
 def read_peft_adapter(folder: Path, mapping: WeightMapping | None = None) -> Adapter:
     """The adapter in a folder of PEFT's layout. With its model's `mapping`, the modules have their in-memory names."""
-    stored = read_safetensors(folder / ADAPTER_FILE)
+    stored = read_adapter(folder)
     others, factors = split_factors({name.removeprefix("base_model.model."): each for name, each in stored.items()})
     if others or not factors:
         raise UserError(f"{folder} holds {next(iter(others), 'no adapter')}. Merge it with PEFT, and name the result.")
-    alpha = effective_alpha(read_supported_config(folder / "adapter_config.json"), lora_rank(factors))
+    alpha = effective_alpha(read_supported_config(folder / ADAPTER_CONFIG), lora_rank(factors))
     if not alpha:
         raise UserError(f"{folder}/adapter_config.json gives no lora_alpha. Add the value that it was trained with.")
     if mapping:
@@ -216,6 +217,6 @@ def find_base_model(description: Description, base_model: str | None) -> Path:
             folder = local_folder(base_model or recorded)
     if folder is None or not folder.is_dir():
         raise UserError(f"The base model, {base_model or recorded}, cannot be found. {fix}")
-    if not (folder / "config.json").exists() or model_fingerprint(folder) != description.fingerprint:
+    if not description.is_base(folder):
         raise UserError(f"The model in {folder} is not the one that the run started from. {fix}")
     return folder

@@ -16,14 +16,20 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 from huggingface_hub.utils import validate_repo_id
 
 from easyr1.checkpoint.card import CARD, SECOND_CARD
+from easyr1.checkpoint.companions import companion_files
 from easyr1.checkpoint.export import find_actor
 from easyr1.checkpoint.export_folder import exported_files
+from easyr1.checkpoint.manifest import MANIFEST, read_manifest
 from easyr1.checkpoint.model_files import is_weight_file
 from easyr1.checkpoint.run_folder import step_folders
 from easyr1.messages import UserError
 
 _TABLE_BEGIN, _TABLE_END = "<!-- easyr1 contents: begin -->", "<!-- easyr1 contents: end -->"
 _FOLDER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+-]*")  # safe in a path, a link and a table
+_OTHER_TRAINERS_FILES = (  # verl's and EasyR1's
+    *("model_world_size_*.pt", "optim_world_size_*.pt", "extra_state_world_size_*.pt", "data.pt", "dataloader.pt"),
+    *("fsdp_config.json", "lora_train_meta.json", "lora_adapter/adapter_config.json", "lora_adapter/adapter_model.*"),
+)
 
 
 def require_repo_id(repo_id: str) -> None:
@@ -174,13 +180,17 @@ def _natural_key(name: str) -> str:
 
 
 def _training_files(folder: Path) -> list[Path]:
-    """The files that a resume reads, relative to the checkpoint. Earlier exports are left out: `hf/` replaces them."""
-    files = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    return [
-        file
-        for file in files
-        if file.parts[0] != "hf"
-        and file.parent.name != "adapter"
-        and not (file.parent.name == "huggingface" and is_weight_file(file.name))
-        and not any(part.startswith(".") and part != ".metadata" for part in file.parts)
-    ]
+    """The files that a resume reads, relative to the checkpoint. Nothing else that lies there is sent."""
+    roles = [folder, folder / "actor", folder / "critic"]
+    paths = {
+        role / place / name for role in roles for place in ("", "huggingface") for name in companion_files(role / place)
+    }
+    if (folder / MANIFEST).exists():
+        listed = {folder / name for name in read_manifest(folder)["files"]}
+        # An earlier release copied any text file of the base model's folder there, and then checked it on resuming.
+        if others := sorted(path for path in listed - paths if path.parent.name == "huggingface"):
+            raise UserError(f"{others[0]} is not a model's file, but a resume needs it. Upload with --content model.")
+        paths |= {folder / MANIFEST, *listed}
+    else:
+        paths |= {path for role in roles for pattern in _OTHER_TRAINERS_FILES for path in role.glob(pattern)}
+    return [path.relative_to(folder) for path in sorted(paths) if path.is_file()]

@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _upload(options: argparse.Namespace) -> None:
     # Imported here, so that --help is quick and needs no library.
-    from easyr1.checkpoint.export import export
+    from easyr1.checkpoint.export import export, files_of_export
     from easyr1.checkpoint.upload import Repository, plan_uploads, publish, require_repo_id
 
     require_repo_id(options.repo_id)
@@ -44,7 +44,9 @@ def _upload(options: argparse.Namespace) -> None:
     if options.dry_run:
         print(f"Would upload to {options.repo_id} ({'public' if options.public else 'private'}):")
         for upload in uploads:
-            print(f"  {upload.prefix}/hf/  merged from {upload.actor}")
+            print(f"  {upload.prefix}/hf/  the weights, merged from {upload.actor}")
+            for name in files_of_export(upload.actor, options.base_model):
+                print(f"  {upload.prefix}/hf/{name}")
             for name, path in upload.training_files.items():
                 print(f"  {name}  {path.stat().st_size / 1e6:,.1f} MB")
         print("  README.md  with its contents table brought up to date")

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from easyr1.config.schema import Config
-from easyr1.data.cache import cache_folder
+from easyr1.files import cache_folder
 from easyr1.host_memory import keep_freed_memory
 from easyr1.messages import UserError, warn_once
 from easyr1.models.compiling import keep_kernels_in

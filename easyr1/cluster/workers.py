@@ -124,8 +124,8 @@ class Workers:
         by_rank = self.learners.all(LearnerService.usage)
         return {name: max(usage.get(name, 0) for usage in by_rank) for name in by_rank[0]}
 
-    def checkpoint_size(self) -> tuple[int, int]:
-        """The bytes of a whole checkpoint, and the actor's number of parameters."""
+    def checkpoint_size(self) -> int:
+        """The bytes of a whole checkpoint."""
         return self.checkpoints.first(CheckpointService.size)
 
     def start_save(self, checkpoint: Path) -> None:

@@ -7,20 +7,21 @@ from easyr1.config.schema import Config
 from easyr1.memory.model_size import ModelSize
 from easyr1.models.source import DTYPES
 
-_HALF = 2  # bytes of a weight as most models are published, and as they are exported
+_HALF = 2  # bytes of a weight as most models are published
 
 
 class StorageNeeds(NamedTuple):
     """In bytes."""
 
     checkpoint: float
-    model: float  # a download, or an export
+    model: float  # a download
+    export: float
     host_per_node: float  # its ranks' share of a save, which is staged whole, and of what is offloaded
 
     @property
     def run_folder(self) -> float:
         """The least that a run takes: a new checkpoint is written before an old one goes, and the last is exported."""
-        return 2 * self.checkpoint + self.model
+        return 2 * self.checkpoint + self.export
 
 
 def storage_needs(config: Config, size: ModelSize) -> StorageNeeds:
@@ -59,4 +60,5 @@ def storage_needs(config: Config, size: ModelSize) -> StorageNeeds:
         ):
             counts = (size.teacher if role == "teacher" and size.teacher else size).whole
             host += per_node(counts.total * DTYPES[frozen.fsdp.torch_dtype or "fp32"].itemsize, frozen.fsdp.fsdp_size)
-    return StorageNeeds(checkpoint, size.whole.total * _HALF, host)
+    exported = DTYPES["fp32"].itemsize if config.exports_fp32 else _HALF
+    return StorageNeeds(checkpoint, size.whole.total * _HALF, size.whole.total * exported, host)

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,12 +17,16 @@ from easyr1.training.interrupts import Interrupts
 
 
 def launch(
-    config: Config, command: Sequence[str] = (), skip_if_done: bool = False, why_no_training: str | None = None
+    config: Config,
+    command: Sequence[str] = (),
+    skip_if_done: bool = False,
+    why_no_training: str | None = None,
+    on_start: Callable[[], None] | None = None,
 ) -> Path:
     """Train. If the run stops early, its error ends with how to resume, by `command` if there is one.
 
     With `skip_if_done`, a run that has finished and has its export starts no workers. With `why_no_training`, one that
-    has not finished is refused with that message.
+    has not finished is refused with that message. `on_start` is called once nothing has refused or skipped the run.
     """
     began = time.monotonic()
     quiet_libraries()
@@ -61,6 +65,8 @@ def launch(
             if skip_if_done and (model := run.finished_model()):
                 log.info("It is done.")
                 return model
+            if on_start:
+                on_start()
             try:
                 return run.train_with_restarts()
             except UserError as error:

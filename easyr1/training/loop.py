@@ -79,9 +79,9 @@ class Loop:
         scheduled = trainer.val_before_train if step == 0 else trainer.val_freq > 0 and step % trainer.val_freq == 0
         if self.validation_sets and (scheduled or is_last) and not progress.validated:
             self.validate(step)
-        if progress.save_is_due(is_last):
+        if reason := progress.why_save(is_last):
             with self.watch("save_checkpoint"):
-                progress.save()
+                progress.save(reason)
             self.tracker.log(step, self.watch.take())
 
     def validate(self, step: int) -> None:

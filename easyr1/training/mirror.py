@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from easyr1.checkpoint.manifest import Damaged, files_digest, read_manifest, verify_files
+from easyr1.checkpoint.pruning import surplus_steps
 from easyr1.checkpoint.remote import LOGS, MirrorIndex, RemoteStore, StoredCheckpoint
 from easyr1.checkpoint.run_folder import RunFolder, step_folders
 from easyr1.config.credentials import scrubbed
 from easyr1.config.schema import TrainerConfig
-from easyr1.files import fsync, write_atomically
+from easyr1.files import fsync, set_aside, write_atomically
 from easyr1.messages import UserError, listing, log
 from easyr1.tracking.files import LogArchive
 
@@ -98,8 +99,13 @@ class Mirror:
             )
 
     def restore(self) -> bool:
-        """Download the newest whole checkpoint, the best and the logs, if the store is ahead. True if it was."""
-        here = max(self.folder.steps(), default=-1)
+        """Download the newest whole checkpoint, the best and the logs, if the store is ahead. True if it was.
+
+        A damaged checkpoint here does not count, and is set aside for the store's copy.
+        """
+        if not self.index.checkpoints:
+            return False
+        here, has_fetched = self.folder.newest_whole_step(), False
         errors: list[str] = []
         with _as_user_error(self.url):
             ahead = [each for each in reversed(self.index.checkpoints) if each.step > here]
@@ -107,15 +113,18 @@ class Mirror:
                 if staged := self._fetch(newest, errors):
                     self._fetch_logs()  # these two first, or a kill would leave the checkpoint without them
                     self._fetch_best(newest.step, errors)
-                    staged.rename(self.folder.path / f"global_step_{newest.step}")
+                    if (target := self.folder.path / f"global_step_{newest.step}").exists():
+                        log.warning(f"{target} is damaged, and is kept as {set_aside(target).name}. Using its copy.")
+                    staged.rename(target)
                     fsync(self.folder.path)
+                    has_fetched = True
                     break
         self.folder.discard_unfinished()
         if errors and not self.folder.steps():
             raise UserError(listing(f"No checkpoint in {self.url} can be used. To start afresh, change {KEY}.", errors))
         for message in errors:
             log.warning(f"{message} It is left out.")
-        return max(self.folder.steps(), default=-1) > here
+        return has_fetched
 
     def _fetch(self, stored: StoredCheckpoint, errors: list[str]) -> Path | None:
         """Download a checkpoint into a staging folder. If it is damaged, add why to `errors`, and stop listing it."""
@@ -261,12 +270,13 @@ class Mirror:
         self.index = dataclasses.replace(self.index, logs=sent)
 
     def _publish(self, stored: StoredCheckpoint, newest: dict[str, Any]) -> None:
-        """List an uploaded checkpoint, and prune by `trainer.save_limit`. `newest` is the newest one's manifest."""
+        """List an uploaded checkpoint, and prune as the run does. `newest` is the newest one's manifest."""
         # A later step is from before the run went back. It leaves the index, and its files stay.
         by_step = {each.step: each for each in [*self.index.checkpoints, stored] if each.step <= newest["step"]}
         state, limit = newest["state"], self.trainer.save_limit
         best_steps = [*state.get("former_bests", []), *([state["best"]["step"]] if state.get("best") else [])]
-        kept = {*sorted(by_step)[-limit if limit > 0 else 0 :], *best_steps, *self.folder.steps()}
+        surplus = surplus_steps(by_step, state.get("automatic_steps", []), limit, None)
+        kept = {*(by_step.keys() - surplus), *best_steps, *self.folder.steps()}
         checkpoints = [by_step[step] for step in sorted(by_step) if step in kept]
         self._write(dataclasses.replace(self.index, checkpoints=checkpoints, best_steps=best_steps))
         for step in by_step.keys() - kept:

@@ -1,7 +1,7 @@
 """The last finished step, held ready to be saved whatever becomes of the next one."""
 
 import copy
-from typing import Any
+from typing import Any, Literal
 
 from easyr1.checkpoint.run_folder import Best
 from easyr1.methods.protocol import CheckpointPart, FileWriter, KeepsFiles
@@ -9,6 +9,8 @@ from easyr1.tracking.score_means import LowestScores
 from easyr1.tracking.tracker import Tracker
 from easyr1.training.resuming import Start
 from easyr1.training.saving import Saver
+
+SaveReason = Literal["last", "asked", "automatic"]
 
 
 class Progress:
@@ -40,7 +42,7 @@ class Progress:
         self.lowest_scores.lowest = dict(state.get("lowest_scores", {}))
         saver.best = Best(**state["best"]) if state.get("best") else None
         saver.validations_since_best = state.get("validations_since_best", 0)
-        saver.former_bests = state.get("former_bests", [])
+        saver.former_bests, saver.automatic_steps = state.get("former_bests", []), state.get("automatic_steps", [])
         saver.last_step, saver.last_path = self.step, start.checkpoint.path
         if start.in_place and state and not saver.trainer.val_only:  # a kill may have come before either of these
             saver.folder.write_tracker(self.step, saver.best)
@@ -73,16 +75,26 @@ class Progress:
         """Whether the step under way has taken an optimizer step. Then it must finish, or nothing can be saved."""
         return self.saver.workers.updates != self._updates
 
-    def save_is_due(self, last: bool) -> bool:
+    def why_save(self, is_last: bool) -> SaveReason | None:
+        """Why this step is to be saved, or None if it is not. Ask it once per step."""
         saver = self.saver
         saver.raise_if_failed()
+        is_overdue = saver.is_overdue()
+        if self.step <= saver.last_step:
+            return None
+        if is_last or saver.has_stalled():
+            return "last"
+        if saver.is_asked_for(self.step):
+            return "asked"
         is_new_best = self.score is not None and saver.beats_best(self.score)
-        is_needed = last or (is_new_best and saver.trainer.early_stopping_patience) or saver.has_stalled()
-        return self.step > saver.last_step and bool(is_needed or saver.is_due(self.step))
+        return "automatic" if is_new_best or is_overdue else None
 
-    def save(self, prune: bool = True) -> None:
+    def save(self, reason: SaveReason = "asked", prune: bool = True) -> None:
         state = self._state | self.facts | self._validation() | {"tracker": self.tracker.state_dict()}
-        self.saver.save(self.step, state, self.score, [*self._writers, self.write_rows], prune)
+        writers = [*self._writers, self.write_rows]
+        self.saver.save(
+            self.step, state | {"is_last": reason == "last"}, self.score, writers, prune, reason == "automatic"
+        )
 
     def rescue(self, prune: bool) -> None:
         """Save on the way out, unless an unfinished step has moved the weights: those belong to no step."""
@@ -90,5 +102,5 @@ class Progress:
         if workers.executor.broken:
             return self.saver.wait_briefly()
         if self.step > self.saver.last_step and not self.weights_have_moved:
-            self.save(prune)
+            self.save(prune=prune)
         self.saver.wait()

@@ -58,6 +58,15 @@ def training_record(config: Config, prompt_format: PromptFormat) -> dict[str, An
     }
 
 
+def inputs_unlike_training(config: Config, record: dict[str, Any]) -> dict[str, Any]:
+    """The keys by which some validation set is prompted otherwise than a model was trained, with the model's values."""
+    trained, unlike = record.get("inputs", {}), {}
+    for own in sets_of(config, "val_files") if trained else ():
+        if trained["of_set"] in (None, own.name):  # of a mixture whose sets differ, only the first is recorded
+            unlike |= {f"data.{key}": trained[key] for key, value in _inputs(own.data).items() if value != trained[key]}
+    return unlike
+
+
 def _inputs(data: DataConfig) -> dict[str, Any]:
     template = decode_text(Path(data.format_prompt).expanduser().read_bytes()).strip() if data.format_prompt else None
     return {**without_secrets({key: getattr(data, key) for key in _INPUT_KEYS}), "format_prompt": template}

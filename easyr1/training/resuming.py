@@ -1,10 +1,12 @@
 """Choosing the checkpoint to go on from, and holding the resumed run to what that checkpoint records."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from easyr1.algorithms.schedule import learning_rate
 from easyr1.checkpoint.description import read_description
 from easyr1.checkpoint.manifest import amend
 from easyr1.checkpoint.run_folder import Checkpoint, RunFolder, open_checkpoint, step_folders
@@ -21,6 +23,7 @@ from easyr1.training.settings import Difference, Settings, differences
 
 ROWS_FILE = "rows.npz"  # in a checkpoint: each set's `row_digests`, in the order of its state's `sets`
 _NEW_RUN = "For a new run, change trainer.experiment_name or trainer.save_checkpoint_path."
+_LENGTH_KEYS = ("trainer.max_steps", "trainer.total_epochs")
 _KEYS = {"model": "worker.actor.model.model_path", "data": "data.train_files"}
 
 
@@ -33,6 +36,7 @@ class Start:
     in_place: bool  # it lies in this run's folder, so the logs there continue
     is_named: bool = False  # by `trainer.load_checkpoint_path`
     changes: list[Difference] = field(default_factory=list)
+    rate_change: str | None = None  # a sentence, if those move the learning rate
 
 
 def choose_start(config: Config, folder: RunFolder) -> Start | None:
@@ -58,7 +62,8 @@ def choose_start(config: Config, folder: RunFolder) -> Start | None:
         return None
     state = dict(checkpoint.state or {})
     if not in_place:  # the best checkpoints and the loggers' runs are the other folder's
-        state = {name: value for name, value in state.items() if name not in ("best", "former_bests", "tracker")}
+        of_the_folder = ("best", "former_bests", "automatic_steps", "tracker")
+        state = {name: value for name, value in state.items() if name not in of_the_folder}
     return Start(checkpoint, state, in_place, is_named)
 
 
@@ -76,10 +81,12 @@ def _has_gone_on(config: Config, folder: RunFolder) -> bool:
 
 
 def adopt_recorded_defaults(config: Config, start: Start | None) -> None:
-    """Default `control_tokens_as_text` to the checkpoint's, so that a run keeps encoding its prompts as it began."""
-    if config.data.control_tokens_as_text is None:
-        recorded = Settings.recorded_in(start.checkpoint).values if start else {}
-        config.data.control_tokens_as_text = recorded.get("data.control_tokens_as_text", True)
+    """Default the keys that decide a run's prompts to the checkpoint's values, so that those stay the same."""
+    data, recorded = config.data, Settings.recorded_in(start.checkpoint).values if start else {}
+    if data.control_tokens_as_text is None:
+        data.control_tokens_as_text = recorded.get("data.control_tokens_as_text", True)
+    if data.max_overlong_share is None:
+        data.max_overlong_share = recorded.get("data.max_overlong_share")
 
 
 def adopt_recorded_commits(config: Config, start: Start | None) -> None:
@@ -114,7 +121,8 @@ def compare(config: Config, start: Start, settings: Settings, fingerprints: dict
     if checkpoint.state is None:
         return
     has_critic = (checkpoint.path / "critic").is_dir() and not val_only
-    changes = differences(Settings.recorded_in(checkpoint), settings, has_critic)
+    recorded = Settings.recorded_in(checkpoint)
+    changes = differences(recorded, settings, has_critic)
     _compare_fingerprints(config, start, fingerprints, changes)
     if refused := [str(change) for change in changes if change.kind is Change.TENSORS]:
         heading = (
@@ -124,7 +132,7 @@ def compare(config: Config, start: Start, settings: Settings, fingerprints: dict
         raise UserError(listing(heading, refused))
     if val_only:
         return
-    others = [str(change) for change in changes if change.key not in ("trainer.max_steps", "trainer.total_epochs")]
+    others = [str(change) for change in changes if change.key not in _LENGTH_KEYS and not change.is_from_upgrade]
     stopped_early = has_stopped_early(config.trainer, state)
     is_finished = stopped_early or checkpoint.step >= total_steps
     if is_finished and others:
@@ -135,7 +143,8 @@ def compare(config: Config, start: Start, settings: Settings, fingerprints: dict
         )
         raise UserError(listing(heading, others))
     start.changes = [] if is_finished else changes
-    if any(change.kind is Change.SCORES for change in changes):
+    start.rate_change = None if is_finished else _rate_change(config, recorded, checkpoint.step + 1, total_steps)
+    if any(change.kind is Change.SCORES for change in start.changes):
         if best := state.pop("best", None):
             state["former_bests"] = [*state.get("former_bests", []), best["step"]]
         state.pop("lowest_scores", None)
@@ -144,12 +153,31 @@ def compare(config: Config, start: Start, settings: Settings, fingerprints: dict
         state |= {"validated": True, "score": None}  # this step belongs to the old settings
 
 
+def _rate_change(config: Config, recorded: Settings, step: int, total_steps: int) -> str | None:
+    """What another length does to the learning rate, whose warm-up and decay are spread over the whole run."""
+    optim, (max_steps, epochs) = config.worker.actor.optim, (recorded.values.get(key) for key in _LENGTH_KEYS)
+    old_total = recorded.total_steps or max_steps
+    if not old_total and epochs and not config.trainer.max_steps:
+        old_total = total_steps // config.trainer.total_epochs * epochs
+    if not old_total:
+        return None
+    before, now = learning_rate(optim, min(step, old_total), old_total), learning_rate(optim, step, total_steps)
+    if old_total == total_steps or math.isclose(before, now, rel_tol=0.01):
+        return None
+    return (
+        f"The learning rate goes from {before:.3g} to {now:.3g} at step {step}, since its schedule now spans "
+        f"{total_steps} steps and not {old_total}. To go on at the old rate, set worker.actor.optim.lr={before:.3g} "
+        "worker.actor.optim.lr_scheduler_type=constant worker.actor.optim.lr_warmup_steps=0."
+    )
+
+
 def _compare_fingerprints(
     config: Config, start: Start, fingerprints: dict[str, str], changes: list[Difference]
 ) -> None:
     path = start.checkpoint.path
     changed = [name for name, value in fingerprints.items() if start.state["fingerprints"].get(name) != value]
-    if "model" in changed and config.worker.actor.model.lora.rank:
+    model = config.worker.actor.model
+    if model.lora.rank and not read_description(path / "actor").is_base(local_folder(model.model_path)):
         raise UserError(f"The adapter in {path} was trained on another model than {_KEYS['model']} names.")
     if changed and not start.is_named:
         what = " and ".join(f"{name} ({_KEYS[name]})" for name in changed)
@@ -185,6 +213,8 @@ def announce_changes(start: Start) -> None:
     if start.changes:
         heading = f"From step {start.checkpoint.step + 1} on, this run has other settings:"
         log.warning(listing(heading, [str(change) for change in start.changes]))
+    if start.rate_change:
+        log.warning(start.rate_change)
     former = start.state.get("former_bests", [])
     if former and any(change.kind is Change.SCORES for change in start.changes):
         log.warning(f"Validation scores no longer compare, so the best starts again. Step {former[-1]} is kept.")

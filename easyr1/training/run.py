@@ -15,6 +15,8 @@ from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
 from easyr1.data.dataset import Datasets, load_datasets
 from easyr1.engines.registry import load_prompt_format
+from easyr1.memory.model_size import size_up
+from easyr1.memory.storage import storage_needs
 from easyr1.messages import UserError, log, warn_once
 from easyr1.methods.protocol import CheckpointPart, Method
 from easyr1.methods.registry import create_method
@@ -24,6 +26,7 @@ from easyr1.models.source import hub_commits
 from easyr1.rewards.routing import Rewards
 from easyr1.tracking.stopwatch import Stopwatch
 from easyr1.tracking.tracker import Tracker
+from easyr1.training.disk_space import require_disk_space
 from easyr1.training.gap_guard import GapGuard
 from easyr1.training.interrupts import Interrupted, Interrupts
 from easyr1.training.loop import Loop
@@ -109,6 +112,9 @@ class Run:
         self.total_steps = self.record.total_steps
         for tasks in filter(len, self.datasets.by_name.values()):
             log.info(tasks.describe())
+        if not config.trainer.val_only and self.final_step() is None:
+            sizes = storage_needs(config, size_up(config, self.format))
+            require_disk_space(config, sizes, folder, self.start.checkpoint.step if self.start else 0, self.total_steps)
         self.memory_plan = MemoryPlan(config, self.format, self.datasets.train)
         self.training_record = training_record(config, self.format)
         self.saver: Saver | None = None
@@ -235,7 +241,6 @@ class Run:
         """Run the loop. If it stops early, save the last finished step on the way out."""
         if progress.step >= self.total_steps:
             log.info(f"All {self.total_steps} steps are done. Raise trainer.max_steps to train on.")
-        progress.saver.warn_if_short_of_room(self.total_steps - progress.step)
         self.interrupts.deferred = True
         try:
             loop.run()

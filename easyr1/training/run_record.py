@@ -45,7 +45,7 @@ class RunRecord:
         if not config.trainer.val_only:
             self.fingerprints["data"] = datasets.train.fingerprint
             self.total_steps = count_steps(config, len(datasets.train))
-        self.settings = Settings.of(config, datasets, prompt_format, self.fingerprints["model"])
+        self.settings = Settings.of(config, datasets, prompt_format, self.fingerprints["model"], self.total_steps)
         self.check(start)
 
     def check(self, start: Start | None) -> None:

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import errno
-import math
+import shlex
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,13 +17,14 @@ from easyr1.checkpoint.model_files import read_model
 from easyr1.checkpoint.run_folder import Best, RunFolder
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config, TrainerConfig
-from easyr1.messages import UserError, log, warn_once
+from easyr1.messages import UserError, log
 from easyr1.methods.protocol import FileWriter
 from easyr1.models.registry import read_chat_template
-from easyr1.models.source import local_folder, stored_dtype
+from easyr1.models.source import local_folder
 from easyr1.records import Metrics
 from easyr1.tracking.files import plain
 
+AUTOMATIC_MINUTES = 30
 _MARGIN, _SMALL_FILES = 1.02, 20 * 2**20
 
 
@@ -32,7 +33,7 @@ class Saver:
 
     def __init__(self, config: Config, folder: RunFolder, workers: Workers, record: dict[str, Any]) -> None:
         """`record` is the run's `training_record`."""
-        self.record = record
+        self.record, self.chat_template = record, read_chat_template(config)
         self.scores: dict[int, Metrics] = {}  # of the latest validation, by its step
         self.config, self.trainer, self.folder, self.workers = config, config.trainer, folder, workers
         self.best: Best | None = None
@@ -40,37 +41,39 @@ class Saver:
         self.validations_since_best = 0
         self.last_step = 0  # the newest that is safe, or being written
         self.last_path: Path | None = None  # the newest that is safe
-        self.last_time = time.monotonic()
-        checkpoint_bytes, self.parameters = workers.checkpoint_size()
-        self.checkpoint_bytes = checkpoint_bytes * _MARGIN + _SMALL_FILES
+        self.automatic_steps: list[int] = []  # of all the saves that no key asked for: see `checkpoint/pruning.py`
+        self.last_time = self._step_began = time.monotonic()
+        self.checkpoint_bytes = workers.checkpoint_size() * _MARGIN + _SMALL_FILES
         self._background = ThreadPoolExecutor(1, thread_name_prefix="commit")
         self._writing: Future[None] | None = None
 
-    def warn_if_short_of_room(self, steps_left: int) -> None:
-        trainer, model = self.trainer, self.config.worker.actor.model
-        saves = math.ceil(steps_left / trainer.save_freq) if trainer.save_freq > 0 else 1
-        if trainer.save_limit > 0:  # a new one is written before an old one goes, and the best stays
-            held = max(trainer.save_limit, 2 if self.config.data.val_files else 1) + 1
-            saves = held if trainer.save_every_minutes else min(saves, held)
-        exported = self.parameters * stored_dtype(local_folder(model.model_path)).itemsize
-        needed = saves * self.checkpoint_bytes + (saves if trainer.export_every_save else 1) * exported
-        if steps_left > 0 and needed > (free := self.folder.free_bytes()):
-            checkpoints = "1 checkpoint" if saves == 1 else f"{saves} checkpoints"
-            warn_once(
-                f"{checkpoints} of {_gb(self.checkpoint_bytes)} and the final model will need "
-                f"{_gb(needed)}, and {self.folder.path} has {_gb(free)} free. The run will stop before a save that "
-                "cannot fit. Free some room, or set trainer.save_limit or trainer.save_model_only."
-            )
-
-    def is_due(self, step: int) -> bool:
+    def is_asked_for(self, step: int) -> bool:
+        """Whether `save_freq`, or a `save_every_minutes` that the config sets, calls for a save."""
         minutes = self.trainer.save_every_minutes
-        by_clock = minutes is not None and time.monotonic() - self.last_time >= 60 * minutes
+        by_clock = isinstance(minutes, float | int) and time.monotonic() - self.last_time >= 60 * minutes
         return by_clock or (self.trainer.save_freq > 0 and step % self.trainer.save_freq == 0)
 
+    def is_overdue(self) -> bool:
+        """Whether the default clock would run out during one more step like the last. Ask it once per step."""
+        now = time.monotonic()
+        step_seconds, self._step_began = now - self._step_began, now
+        is_late = now + step_seconds - self.last_time >= 60 * AUTOMATIC_MINUTES
+        is_writing = self._writing is not None and not self._writing.done()  # the GPUs would have to wait for that
+        return self.trainer.save_every_minutes == "auto" and is_late and not is_writing
+
     def save(
-        self, step: int, state: dict[str, Any], score: float | None, writers: list[FileWriter], prune: bool
+        self,
+        step: int,
+        state: dict[str, Any],
+        score: float | None,
+        writers: list[FileWriter],
+        prune: bool,
+        is_automatic: bool,
     ) -> None:
-        """Begin a save. `score` is this very step's validation score: a checkpoint without one is never the best."""
+        """Begin a save, and return once the workers have copied their state to the host.
+
+        `score` is this very step's validation score: a checkpoint without one is never the best.
+        """
         self.wait()
         if self.checkpoint_bytes > (free := self.folder.free_bytes()):
             raise UserError(
@@ -79,21 +82,27 @@ class Saver:
             )
         self.consider_for_best(step, score)
         self.last_step, self.last_time = step, time.monotonic()
-        model = self.config.worker.actor.model
-        sources = local_folder(model.model_path), local_folder(model.tokenizer_path or model.model_path, weights=False)
+        if is_automatic:
+            self.automatic_steps = [*self.automatic_steps, step]
         try:
-            actor = self.folder.stage(step) / "actor"
-            write_description(actor, *sources, model, read_chat_template(self.config))
-            *earlier, stage = self.record["stages"]
-            stages = [*earlier, stage | {"step": step, "scores": plain(self.scores.get(step, {}))}]
-            write_record(actor, self.record | {"stages": stages})
+            staged = self.folder.stage(step)
         except OSError as error:
             raise self._failure(step, error) from None
-        self.workers.start_save(actor.parent)
+        self.workers.start_save(staged)
         state = state | {"best": self.best and vars(self.best), "former_bests": self.former_bests}
+        state |= {"automatic_steps": self.automatic_steps}
+        writers = [partial(self._describe, step, plain(self.scores.get(step, {}))), *writers]
         self._writing = self._background.submit(
-            self._commit, step, state, self.best, [partial(write, actor.parent) for write in writers], prune
+            self._commit, step, state, self.best, [partial(write, staged) for write in writers], prune
         )
+
+    def _describe(self, step: int, scores: Metrics, staged: Path) -> None:
+        """Write what lets the checkpoint be exported by itself."""
+        model = self.config.worker.actor.model
+        sources = local_folder(model.model_path), local_folder(model.tokenizer_path or model.model_path, weights=False)
+        write_description(staged / "actor", *sources, model, self.chat_template)
+        *earlier, stage = self.record["stages"]
+        write_record(staged / "actor", self.record | {"stages": [*earlier, stage | {"step": step, "scores": scores}]})
 
     def consider_for_best(self, step: int, score: float | None) -> None:
         if score is not None and self.beats_best(score):
@@ -166,7 +175,19 @@ class Saver:
         self.wait()
         best = self.trainer.early_stopping_patience and self.best
         checkpoint = self.folder.path / f"global_step_{best.step}" if best else None
-        log.info(f"Model: {(model := self.export_last(checkpoint))}")
+        model = self.export_last(checkpoint)
+        if self.best and not best and self.best.step != self.last_step:
+            best_folder = self.folder.path / f"global_step_{self.best.step}"
+            log.info(
+                f"{self.config.best_metric} was best at step {self.best.step} ({self.best.score:.4g}). To export that "
+                f"one: easyr1 merge --local_dir {shlex.quote(str(best_folder))}"
+            )
+        if self.config.worker.actor.model.lora.rank:
+            log.info(
+                "The adapter is merged in fp32, since half precision would round much of it away. To serve in half "
+                f"precision, load it apart: easyr1 merge --lora adapter --local_dir {shlex.quote(str(model.parent))}"
+            )
+        log.info(f"Model: {model}")
         return model
 
     def export_last(self, instead: Path | None = None) -> Path:
@@ -176,7 +197,9 @@ class Saver:
         if not holds_whole_weights(model):
             trusted = self.config.worker.actor.model.trust_remote_code
             is_verified = checkpoint == self.last_path  # it was just written or read
-            export(checkpoint / "actor", trust_remote_code=trusted, verify=not is_verified)
+            export(
+                checkpoint / "actor", trust_remote_code=trusted, verify=not is_verified, exact=self.config.exports_fp32
+            )
         return model
 
 

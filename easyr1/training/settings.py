@@ -13,6 +13,7 @@ from easyr1.checkpoint.description import DESCRIPTION, model_fingerprint, read_d
 from easyr1.checkpoint.run_folder import Checkpoint
 from easyr1.config.credentials import comparable, without_secrets
 from easyr1.config.fields import leaves
+from easyr1.config.load import CONFIG_FILE
 from easyr1.config.on_resume import CHANGE_OF, FILE_KEYS, LIMIT_DRAWS, SCRIPT_KEYS, Change
 from easyr1.config.schema import CRITIC_ESTIMATORS, Config
 from easyr1.config.sets import SETS_KEYS, entries_of
@@ -21,20 +22,32 @@ from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.source import local_folder
 from easyr1.plugins import split_spec
 from easyr1.tracking.files import plain
-from easyr1.tracking.history import CONFIG_FILE, flatten
+from easyr1.tracking.history import flatten
 
 _BESIDE_WEIGHTS = re.compile("max_position_embeddings|dropout|use_cache|(bos|eos|pad)_token_id|attn_implementation")
 _BY_FINGERPRINT = ("train_files", "model_path", "tokenizer_path")
 _PATHS = (*SCRIPT_KEYS, *FILE_KEYS, *_BY_FINGERPRINT, "val_files")
+_CHANGED_DEFAULTS = {  # the old value, and the new one
+    "data.max_overlong_share": (1.0, None),
+    "algorithm.use_kl_loss": (False, True),
+    "algorithm.kl_penalty": ("kl", "low_var_kl"),
+    "algorithm.importance_correction": (False, True),
+    "worker.actor.optim.strategy": ("adamw", "adamw_bf16"),
+    "worker.critic.optim.strategy": ("adamw", "adamw_bf16"),
+}
 
 
 @dataclass(frozen=True)
 class Settings:
     values: dict[str, Any]  # by dotted key, without credentials
     contents: dict[str, str]  # a hash of what a key's files hold, or of kwargs that `values` shows only in part
+    total_steps: int | None = None
+    applied_columns: list[str] | None = None  # such as `system`. None if the release that recorded it ignored them.
 
     @classmethod
-    def of(cls, config: Config, datasets: Datasets, prompt_format: PromptFormat, model: str) -> "Settings":
+    def of(
+        cls, config: Config, datasets: Datasets, prompt_format: PromptFormat, model: str, total_steps: int
+    ) -> "Settings":
         """`model` is the base model's fingerprint."""
         values = without_secrets(plain({key: value for key, _, value in leaves(config)}))
         contents = {key: _hash_of_files(key, value) for key, _, value in leaves(config) if _names_files(key, value)}
@@ -55,7 +68,8 @@ class Settings:
         if config.uses_critic:
             critic = local_folder(config.worker.critic.model.model_path)
             contents["worker.critic.model.model_path"] = model_fingerprint(critic)
-        return cls(values, contents)
+        columns = {column for tasks in datasets.by_name.values() for column in tasks.applied_columns}
+        return cls(values, contents, total_steps, sorted(columns))
 
     @classmethod
     def recorded_in(cls, checkpoint: Checkpoint) -> "Settings":
@@ -63,10 +77,11 @@ class Settings:
         state = checkpoint.state or {}
         if checkpoint.state is None:
             return cls({}, {})
-        # A key that did not exist yet had the effect of its default.
+        # A key that did not exist yet had the effect of its default, as that was then.
         defaults = {key: plain(value) for key, _, value in leaves(Config()) if not key.endswith(_BY_FINGERPRINT)}
+        defaults |= {key: old for key, (old, _) in _CHANGED_DEFAULTS.items()}
         if "settings" in state:
-            return cls(defaults | state["settings"]["values"], state["settings"]["contents"])
+            return cls(**state["settings"] | {"values": defaults | state["settings"]["values"]})
         values: dict[str, Any] = {}
         with suppress(OSError, ValueError):
             stored = json.loads((checkpoint.path.parent / CONFIG_FILE).read_bytes())
@@ -88,11 +103,13 @@ class Difference:
     old: Any
     new: Any
     kind: Change
+    is_from_upgrade: bool = False  # a newer easyr1 brings it about, with the same config
 
     def __str__(self) -> str:
+        cause = " (new in this release of easyr1: see CHANGELOG.md)" if self.is_from_upgrade else ""
         if self.old == self.new:
-            return f"{self.key}: {_shown(self.new)} has been edited"
-        return f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}"
+            return f"{self.key}: {_shown(self.new)} has been edited{cause}"
+        return f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}{cause}"
 
 
 def differences(old: Settings, new: Settings, has_critic: bool) -> list[Difference]:
@@ -116,7 +133,14 @@ def differences(old: Settings, new: Settings, has_critic: bool) -> list[Differen
             kind = Change.TENSORS
         if key.endswith("override_config") and _architecture(old.values[key]) == _architecture(new.values[key]):
             kind = Change.SCORES
-        found.append(Difference(key, old.values[key], new.values[key], kind))
+        before, now = old.values[key], new.values[key]
+        is_shipped_reward = before == now and Path(str(now)).parent.name == "reward_functions"
+        is_new_default = _CHANGED_DEFAULTS.get(key) == (before, now)
+        is_from_upgrade = old.applied_columns is None and (is_new_default or is_shipped_reward)
+        found.append(Difference(key, before, now, kind, is_from_upgrade))
+    if old.applied_columns is None:
+        for column in new.applied_columns or []:
+            found.append(Difference(f"The column {column!r}", "ignored", "in the prompt", Change.SCORES, True))
     return found
 
 

@@ -9,7 +9,8 @@ RUN/2_grpo/global_step_20/
 import copy
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from easyr1.config.schema import Config
@@ -35,7 +36,8 @@ def run_stages(stages: list[Stage], command: Sequence[str] = ()) -> Path:
     with Interrupts():
         _check_before_any_trains(stages, root)
     listed = {"version": 1, "stages": [_folder(stage.config).name for stage in stages]}
-    write_atomically(root / STAGES_FILE, json.dumps(listed).encode())
+    # Only once a stage starts: a command that is refused must leave the run as it was.
+    list_stages = partial(write_atomically, root / STAGES_FILE, json.dumps(listed).encode())
     try:
         model = None
         for number, (name, config) in enumerate(stages, 1):
@@ -43,8 +45,9 @@ def run_stages(stages: list[Stage], command: Sequence[str] = ()) -> Path:
             config = starting_from(model, config)
             if number == len(stages):
                 break
-            model = Path(call_in_child(_train_and_hand_over, config, command, _why_closed(name, stages[number:])))
-        return launch(config, command)
+            why_closed = _why_closed(name, stages[number:])
+            model = Path(call_in_child(_train_and_hand_over, config, command, why_closed, list_stages))
+        return launch(config, command, on_start=list_stages)
     finally:
         if logged_stages(root):
             write_report([root], root / REPORT_FILE)
@@ -106,12 +109,14 @@ def _why_closed(name: str, later: list[Stage]) -> str | None:
     return None
 
 
-def _train_and_hand_over(config: Config, command: Sequence[str], why_closed: str | None) -> str:
+def _train_and_hand_over(
+    config: Config, command: Sequence[str], why_closed: str | None, on_start: Callable[[], None]
+) -> str:
     """Run a stage, and return the folder of its unrounded model."""
     if (model := unrounded_model(config)) and not any(_folder(config).glob("global_step_*")):
         log.info(f"Its checkpoints are gone, so it counts as done, whatever its settings. Its result is {model}.")
         return str(model)
-    checkpoint = launch(config, command, skip_if_done=True, why_no_training=why_closed).parents[1]
+    checkpoint = launch(config, command, skip_if_done=True, why_no_training=why_closed, on_start=on_start).parents[1]
     with Interrupts():
         return str(_hand_over(checkpoint, config.worker.actor.model.trust_remote_code))
 

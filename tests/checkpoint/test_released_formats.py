@@ -72,8 +72,11 @@ def test_a_remote_copy_resumes_in_its_last_stage(lost_machine, capfd):
     assert main(["report", "run"]) == 0 and '"name":"1_sft"' in (lost_machine / "run/report.html").read_text()
 
 
-def test_an_evaluation_opens_and_is_not_generated_again(lost_machine, caplog):
-    [expected, _] = json.loads((lost_machine / "evaluation/results.json").read_text())["results"]
+def test_an_evaluation_opens_and_its_responses_stay(lost_machine):
+    """Their names did not cover every byte of the model, so the same command generates them anew, beside them."""
+    stored = json.loads((lost_machine / "evaluation/results.json").read_text())
+    responses = lost_machine / "evaluation" / stored["models"][0]["responses"]
     assert main(["report", "evaluation"]) == 0 and "Row " in (lost_machine / "evaluation/report.html").read_text()
-    assert easyr1.evaluate("config.yaml", ["model"], output="evaluation")["results"] == [expected]
-    assert "Evaluating" not in caplog.text and "Reusing the responses" in caplog.text
+    [row] = easyr1.evaluate("config.yaml", ["model"], output="evaluation")["results"]
+    assert row == stored["results"][0] | {"left_out": 0}
+    assert main(["score", str(responses), "worker.reward.reward_function=reward.py:score"]) == 0

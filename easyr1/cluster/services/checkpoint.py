@@ -24,12 +24,9 @@ class CheckpointService:
     def __init__(self, learners: dict[str, Learner]) -> None:
         self.models = {name: _StoredModel(learner) for name, learner in learners.items()}
 
-    def size(self) -> tuple[int, int]:
-        """Bytes of a whole checkpoint, and the actor's number of parameters."""
-        parameters = self.models["actor"].learner.weights.parameters
-        return sum(model.size() for model in self.models.values()), sum(
-            weight.numel() for weight in parameters.values()
-        )
+    def size(self) -> int:
+        """Bytes of a whole checkpoint."""
+        return sum(model.size() for model in self.models.values())
 
     def start_save(self, checkpoint: Path) -> None:
         self.writing = [model.start_save(checkpoint / name) for name, model in self.models.items()]

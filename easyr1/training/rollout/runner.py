@@ -162,9 +162,9 @@ class RolloutRunner:
     def _stop_ids(self) -> list[int]:
         return end_of_sequence_ids(self.config.worker.actor.model, self.format.tokenizer)
 
-    def reward_inputs(self, group: Group, step: int) -> list[RewardInput]:
+    def reward_inputs(self, group: Group, step: int, with_ids: bool = False) -> list[RewardInput]:
         """What the reward is given for each of a group's episodes, the failed ones last."""
-        with_ids = bool(self.rewards and self.rewards.needs_ids)
+        with_ids = with_ids or bool(self.rewards and self.rewards.needs_ids)
         return [
             reward_input(group.task, episode.turns[-1], step, with_ids) | agent_fields(episode)
             for episode in [*group.episodes, *group.failed]

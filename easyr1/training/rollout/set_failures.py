@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from easyr1.data.dataset import TaskSet
 from easyr1.messages import UserError
-from easyr1.records import Group
+from easyr1.records import Group, Task
 
 _ENOUGH_ROWS = 4  # fewer may all fail by chance
 
@@ -27,12 +27,16 @@ class SetFailures:
 
     def observe(self, groups: list[Group], n: int) -> None:
         for group in groups:
-            for source in group.task.sources:
-                if group.episodes:
-                    self.enough_rows.pop(source, None)
-                elif source in self.enough_rows:
-                    self.failed_rows[source].add(group.task.id)
-                    self.failed_responses[source] += n
+            self.record(group.task, bool(group.episodes), n)
+
+    def record(self, task: Task, is_scored: bool, n: int) -> None:
+        """Note whether any of a row's `n` responses was scored."""
+        for source in task.sources:
+            if is_scored:
+                self.enough_rows.pop(source, None)
+            elif source in self.enough_rows:
+                self.failed_rows[source].add(task.id)
+                self.failed_responses[source] += n
 
     def check(self) -> None:
         for source, rows in self.failed_rows.items():
