@@ -8,6 +8,7 @@ from easyr1.cli.train import add_settings
 from easyr1.config.load import split_arguments
 from easyr1.config.stages import build_for_evaluation
 from easyr1.host_memory import importing_torch
+from easyr1.preflight.text import printable
 
 
 def main(argv: list[str]) -> int:
@@ -19,7 +20,7 @@ def main(argv: list[str]) -> int:
 
     results = run_evaluation(config, options.model, options.by, options.output)
     print("\n" + tables.as_text(tables.result_tables(results["results"])))
-    print(textwrap.fill(tables.LEGEND, 120))
+    print(textwrap.fill(printable(results["legend"]), 120))
     if options.json:
         write_results(results, options.json.expanduser())
     return 0

@@ -2,28 +2,24 @@
 
 import argparse
 import json
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from easyr1.config.credentials import HIDDEN
-from easyr1.config.load import parse_values
+from easyr1.config.load import CONFIG_FILE, parse_values
 from easyr1.config.schema import RewardConfig
 from easyr1.config.sets import SETS_KEYS, terms_of
 from easyr1.files import decode_text
 from easyr1.messages import UserError, listing
 from easyr1.plugins import split_spec
+from easyr1.preflight.dumped_scores import score_groups
 from easyr1.preflight.rescoring import Comparison
-from easyr1.rewards.pool import GroupScores
-from easyr1.rewards.routing import Rewards, rewards_by_route, route_of
-from easyr1.tracking.history import CONFIG_FILE, flatten
+from easyr1.rewards.routing import Rewards, rewards_by_route
+from easyr1.tracking.history import flatten
 from easyr1.tracking.rollout_dump import DumpedGroup, read_rollouts
 
 _SECTION = "worker.reward."
 _SETS = ("data.train_files.", "data.val_files.")
-_RESPONSES_PER_CALL = 64
 
 
 def main(argv: list[str]) -> int:
@@ -42,8 +38,7 @@ def main(argv: list[str]) -> int:
     with Rewards(routes) as rewards:
         rewards.wait_ready()
         groups = filter(is_chosen, read_rollouts(path))
-        processes = max(pool.size for pool in rewards.pools.values())
-        for group, scores in _score_groups(groups, rewards, max_pending=2 * processes):
+        for group, scores in score_groups(groups, rewards):
             comparison.add(group, scores)
     if not comparison.responses:
         raise UserError(f"--split {options.split}: {path} has {splits}." if splits else f"{path} is empty.")
@@ -112,37 +107,3 @@ def _recorded_settings(path: Path) -> dict[str, Any]:
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{file} is not a run's config ({error!r}). Move it, and set {_SECTION}* here.") from None
     return {}
-
-
-def _score_groups(
-    groups: Iterable[DumpedGroup], rewards: Rewards, max_pending: int
-) -> Iterator[tuple[DumpedGroup, Any]]:
-    """Each group with its new scores, in order. Few calls are pending, so memory does not grow with the dump."""
-    pending: deque[tuple[list[DumpedGroup], Future[GroupScores]]] = deque()
-
-    def finish_oldest() -> Iterator[tuple[DumpedGroup, Any]]:
-        call, future = pending.popleft()
-        return zip(call, future.result(), strict=True)
-
-    for call in _split_into_calls(groups):
-        locations = [f"step {group.step}, {group.task_id}" for group in call]
-        inputs = [group.inputs + group.failed for group in call]
-        routes = [route_of(group.task_id, own[0].get("dataset", "")) for group, own in zip(call, inputs, strict=True)]
-        pending.append((call, rewards.submit(inputs, locations, routes)))
-        if len(pending) > max_pending:
-            yield from finish_oldest()
-    while pending:
-        yield from finish_oldest()
-
-
-def _split_into_calls(groups: Iterable[DumpedGroup]) -> Iterator[list[DumpedGroup]]:
-    """Batch the groups for the reward function. As in training, a call holds whole groups of one step and split."""
-    call: list[DumpedGroup] = []
-    for group in groups:
-        responses = sum(len(member.inputs) + len(member.failed) for member in [*call, group])
-        if call and (responses > _RESPONSES_PER_CALL or (group.step, group.split) != (call[0].step, call[0].split)):
-            yield call
-            call = []
-        call.append(group)
-    if call:
-        yield call

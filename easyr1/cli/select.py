@@ -1,6 +1,7 @@
 """`easyr1 select RUN`: write the good responses in dumped rollouts as rows for SFT."""
 
 import argparse
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ import xxhash
 
 from easyr1.data.blobs import Blob, FrameList, described_source
 from easyr1.files import write_atomically
-from easyr1.messages import UserError
+from easyr1.messages import UserError, naming_file_errors
 from easyr1.preflight.text import counted
 from easyr1.rewards.inputs import RewardInput
 from easyr1.tracking.files import json_lines
 from easyr1.tracking.rollout_dump import read_rollouts
 
 
+@naming_file_errors()
 def main(argv: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
@@ -24,7 +26,7 @@ def main(argv: list[str]) -> int:
     output = options.output.expanduser().absolute()
     if output.suffix != ".jsonl" or output.exists():
         raise UserError(f"--output {output} must end in .jsonl, and must not exist yet.")
-    found: dict[str, tuple[RewardInput, dict[str, float]]] = {}  # by row: an input, and each good response's score
+    found: dict[str, tuple[RewardInput, dict[str, float]]] = {}  # by prompt: an input, and each good response's score
     seen, highest = 0, -math.inf
     for group in read_rollouts(options.run.expanduser()):
         if group.split.startswith("val"):  # training on these would spoil the validation
@@ -35,7 +37,7 @@ def main(argv: list[str]) -> int:
             score = scores.get(options.key, -math.inf)
             seen, highest = seen + 1, max(highest, score)
             if score >= options.min_score and reward_input["finish_reason"] == "stop" and text.strip():
-                _, responses = found.setdefault(group.task_id, (reward_input, {}))
+                _, responses = found.setdefault(_content(reward_input), (reward_input, {}))
                 responses[text] = max(score, responses.get(text, score))
     if not found:
         best = f"The highest was {highest:g}" if highest > -math.inf else "None has that score: see --key"
@@ -66,6 +68,12 @@ def _parser() -> argparse.ArgumentParser:
         "--per_prompt", "--per-prompt", type=int, default=4, metavar="N", help="most distinct responses; default: 4"
     )
     return parser
+
+
+def _content(reward_input: RewardInput) -> str:
+    """A key for a prompt. Its row's number is none, since the rows or the template may change at a resume."""
+    content = [reward_input[name] for name in ("messages", "media", "ground_truth")]
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
 def _row(reward_input: RewardInput, responses: list[str], output: Path) -> dict[str, Any]:

@@ -15,18 +15,18 @@ from easyr1.cluster.cluster import Cluster
 from easyr1.cluster.worker import WorkerSpec
 from easyr1.config.credentials import without_secrets
 from easyr1.config.fields import overridden
+from easyr1.config.load import CONFIG_FILE
 from easyr1.config.schema import Config
 from easyr1.data.dataset import TaskSet, load_datasets
 from easyr1.engines.registry import load_prompt_format
 from easyr1.evaluation.models import StoredModel
 from easyr1.files import write_atomically
 from easyr1.host_memory import use_huge_pages
-from easyr1.messages import UserError, log
+from easyr1.messages import UserError, log, naming_file_errors
 from easyr1.models.registry import read_chat_template
 from easyr1.models.source import hub_commits, pin_commits
 from easyr1.rewards.routing import open_rewards
 from easyr1.tracking.files import LogArchive, plain, step_file
-from easyr1.tracking.history import CONFIG_FILE
 from easyr1.tracking.rollout_dump import RolloutWriter
 from easyr1.tracking.stopwatch import Stopwatch
 from easyr1.training.interrupts import Interrupts
@@ -54,6 +54,7 @@ class EvaluationProgress:
         write_atomically(self.path, json.dumps(plain(self.state)).encode())
 
 
+@naming_file_errors()
 def generate(config: Config, model: StoredModel, folder: Path, commits: dict[str, str]) -> str:
     """Fill a model's folder, or go on where that was stopped. `commits` are the Hub models' that named the folder."""
     pin_commits(commits)
@@ -102,6 +103,7 @@ def _generate_set(name: str, tasks: TaskSet, rollouts: RolloutRunner, step: int,
     if (file := step_file(writer.folder, step, split)).exists():
         os.truncate(file, done["bytes"])  # a batch may have been written and not yet counted
     writer.go_on_with(step, split, done["rows"])
+    is_resumed = done["rows"] > 0
     failures, seen = SetFailures(tasks, config.worker.reward.max_failure_share), 0
     with tqdm(total=len(tasks), initial=done["rows"], desc=name, unit=" prompts", leave=False, disable=None) as bar:
         for draws in validation_batches(config, tasks):
@@ -111,7 +113,8 @@ def _generate_set(name: str, tasks: TaskSet, rollouts: RolloutRunner, step: int,
             drawn = rollouts.run(draws, spec, step, Stopwatch(bar.set_postfix_str))
             groups = [group for group in drawn if group and (group.episodes or group.failed)]
             failures.observe([group for group in drawn if group], spec.n)
-            writer.write(step, split, groups, [rollouts.reward_inputs(group, step) for group in groups])
+            # With their ids, which a later reward may want.
+            writer.write(step, split, groups, [rollouts.reward_inputs(group, step, with_ids=True) for group in groups])
             unanswered = [draw.task for draw in draws if draw.group not in groups]
             done["unanswered"] += [{"task_id": task.id, "row": task.columns} for task in unanswered]
             done["scored"] += sum(len(group.episodes) for group in groups)
@@ -120,6 +123,8 @@ def _generate_set(name: str, tasks: TaskSet, rollouts: RolloutRunner, step: int,
             bar.update(len(draws))
             if not sys.stderr.isatty():
                 log.info(f"{name}: {seen:,} of {len(tasks):,} prompts")
+    if is_resumed:  # the earlier batches may have had another reward. All are scored again, and checked then.
+        return
     if not done["scored"] and config.worker.reward.max_failure_share < 1:
         raise wholly_failed(f"the validation set {name} ({tasks.files[0]})", spec.n * len(tasks))
     failures.check()

@@ -4,23 +4,25 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import xxhash
-
-from easyr1.checkpoint.adapter import read_supported_config
-from easyr1.checkpoint.description import DESCRIPTION, Description, model_fingerprint, read_description
-from easyr1.checkpoint.export import export, find_actor
-from easyr1.checkpoint.manifest import MANIFEST, read_manifest
-from easyr1.checkpoint.model_files import ADAPTER_FILE
+from easyr1.checkpoint.adapter import read_peft_config, read_supported_config
+from easyr1.checkpoint.companions import companion_files, companions_digest, copy_for_adapter
+from easyr1.checkpoint.description import DESCRIPTION, Description, read_description, weights_digest
+from easyr1.checkpoint.export import export, find_actor, own_config_folder
+from easyr1.checkpoint.manifest import MANIFEST, file_digest, files_digest, read_manifest
 from easyr1.checkpoint.run_folder import STEP_FOLDER, TRACKER, RunFolder, step_folders
 from easyr1.checkpoint.trained import find_base_model, read_peft_adapter
 from easyr1.config.fields import Overrides, overridden
 from easyr1.config.schema import Config, LoraConfig
 from easyr1.messages import UserError
 from easyr1.models.source import local_folder
-from easyr1.tracking.report.page import logged_stages
+from easyr1.models.storage_formats import ADAPTER_CONFIG, require_plain_weights
+from easyr1.models.training_record import read_record
+from easyr1.tracking.report.page import listed_stages, logged_stages
 
 _MODEL = "worker.actor.model."
+_OTHER_TRAINERS_WEIGHTS = ("model_world_size_*.pt", "lora_train_meta.json", "lora_adapter/*")
 
 
 @dataclass(frozen=True)
@@ -29,37 +31,66 @@ class StoredModel:
     path: str  # what that stands for: a Hub id, or the folder of a model, an adapter or a checkpoint
     kind: str  # "model", "adapter" or "checkpoint"
     step: int  # of a checkpoint, and otherwise 0. The reward is told it.
-    fingerprint: str
+    is_unfinished: bool = False  # it was named by its run, which has steps or stages left
 
-    def processor_overrides(self, config: Config) -> Overrides:
-        """The keys under which the actor has this model's config and processor, though perhaps not its weights."""
-        own_path = path = config.worker.actor.model.model_path
+    def processor_overrides(self, config: Config, scratch: Path) -> Overrides:
+        """The keys under which the actor has this model's config and processor, though perhaps not its weights.
+
+        An adapter that has a tokenizer, a processor or a template of its own gets a folder for them in `scratch`.
+        """
+        model = config.worker.actor.model
         if self.kind == "checkpoint":
-            actor = find_actor(self.path)
-            folders = [folder for folder in (actor / "huggingface", actor) if (folder / "config.json").exists()]
-            path = str(folders[0]) if folders else own_path
-        elif self.kind == "adapter":
-            settings = read_supported_config(Path(self.path) / "adapter_config.json")
-            path = settings.get("base_model_name_or_path") or own_path
-            if revision := settings.get("revision"):
-                path = str(local_folder(path, revision=revision))
+            path = str(own_config_folder(find_actor(self.path)) or model.model_path)
         else:
-            path = self.path
-        if path == own_path:
-            return {}
+            path = self._adapters_base(config) if self.kind == "adapter" else self.path
         # The last two describe the config's own model.
-        return {f"{_MODEL}model_path": path, f"{_MODEL}tokenizer_path": None, f"{_MODEL}override_config": {}}
+        overrides: Overrides = {"model_path": path, "tokenizer_path": None, "override_config": {}}
+        overrides = {} if path == model.model_path else overrides
+        if self.kind == "adapter" and companion_files(Path(self.path)):
+            base = local_folder(path if overrides else model.tokenizer_path or path, weights=False)
+            copy_for_adapter(base, Path(self.path), scratch / "processor")
+            overrides["tokenizer_path"] = str(scratch / "processor")
+        return {_MODEL + name: value for name, value in overrides.items()}
+
+    def _adapters_base(self, config: Config) -> str:
+        settings = read_supported_config(Path(self.path) / ADAPTER_CONFIG)
+        path = settings.get("base_model_name_or_path") or config.worker.actor.model.model_path
+        return str(local_folder(path, revision=settings["revision"])) if settings.get("revision") else path
+
+    def weights_digest(self, config: Config) -> str:
+        """A hash of every byte of the weights, and for an adapter of its base too."""
+        if self.kind == "model":
+            return weights_digest(local_folder(self.path))
+        folder, base = Path(self.path), None
+        if self.kind == "adapter":
+            base, files = local_folder(self._adapters_base(config)), list(folder.glob("adapter_*"))
+        elif (folder / MANIFEST).exists():  # it holds a checksum of each file, and the export checks them
+            description, files = read_description(folder / "actor"), [folder / "actor" / DESCRIPTION]
+            base = _runs_base(description, config.worker.actor.model.model_path) if description.lora else None
+        else:
+            files = [path for pattern in _OTHER_TRAINERS_WEIGHTS for path in find_actor(folder).glob(pattern)]
+            with suppress(UserError):  # its shards may hold the base weights too
+                named = read_peft_config(find_actor(folder)).get("base_model_name_or_path")
+                base = local_folder(named) if named else None
+        digests = [file_digest(path) for path in sorted(files) if path.is_file()]
+        digests += [files_digest(read_manifest(folder))] if (folder / MANIFEST).exists() else []
+        return " ".join([*digests, *([weights_digest(base), companions_digest(base)] if base else [])])
+
+    def training_record(self) -> dict[str, Any]:
+        """What easyr1 recorded of the run that trained it. Empty if it did not."""
+        folder = own_config_folder(find_actor(self.path)) if self.kind == "checkpoint" else local_folder(self.path)
+        return read_record(folder) if folder else {}
 
     def loadable(self, config: Config, scratch: Path) -> tuple[Config, Path | None]:
         """The config with this model as its actor, and the folder of its adapter. A checkpoint is exported for that."""
         configs_model = config.worker.actor.model.model_path
-        config = overridden(config, self.processor_overrides(config))
+        config = overridden(config, self.processor_overrides(config, scratch))
         model, adapter_folder = config.worker.actor.model, Path(self.path) if self.kind == "adapter" else None
         if self.kind == "checkpoint":
             actor, trusted = find_actor(self.path), model.trust_remote_code
             description = read_description(actor) if (actor / DESCRIPTION).exists() else None
             if description and description.lora:  # merged into half precision, a small update would be rounded away
-                base = str(_adapters_base(description, configs_model))
+                base = str(_runs_base(description, configs_model))
                 adapter_folder = export(actor, scratch, lora="adapter", trust_remote_code=trusted)
                 model.tokenizer_path, model.model_path = model.model_path, base
                 model.override_config = description.override_config
@@ -71,7 +102,7 @@ class StoredModel:
         return config, adapter_folder
 
 
-def _adapters_base(description: Description, configs_model: str) -> Path:
+def _runs_base(description: Description, configs_model: str) -> Path:
     """The model that a LoRA run started from: where it was, or else the config's folder."""
     try:
         return find_base_model(description, None)
@@ -91,21 +122,27 @@ def find_model(name: str) -> StoredModel:
         folder = local_folder(str(path))
     except UserError as error:
         raise UserError(str(error).replace("worker.actor.model.model_path", "--model")) from None
-    if (folder / ADAPTER_FILE).exists():
+    if (folder / ADAPTER_CONFIG).exists():
         read_peft_adapter(folder)
-        content = (folder / ADAPTER_FILE).read_bytes() + (folder / "adapter_config.json").read_bytes()
-        return StoredModel(name, str(folder), "adapter", 0, xxhash.xxh3_128_hexdigest(content))
+        return StoredModel(name, str(folder), "adapter", 0)
     if (folder / "config.json").exists() and folder.name != "actor":
-        return StoredModel(name, str(folder) if path.is_dir() else name, "model", 0, model_fingerprint(folder))
-    checkpoint = find_actor(_best_checkpoint(folder) or _named_checkpoint(name, folder)).parent
+        require_plain_weights(folder, f"--model {name}")
+        return StoredModel(name, str(path.absolute()) if path.is_dir() else name, "model", 0)
+    best = _best_checkpoint(folder)
+    checkpoint = find_actor(best or _named_checkpoint(name, folder)).parent
     if (checkpoint / MANIFEST).exists():
-        manifest = read_manifest(checkpoint)
-        step, identity = manifest["step"], manifest["files"]
-    else:  # another trainer's
-        step = int(match[1]) if (match := STEP_FOLDER.fullmatch(checkpoint.name)) else 0
-        identity = {str(file): file.stat().st_mtime_ns for file in checkpoint.glob("actor/*.pt")}
-    fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
-    return StoredModel(name, str(checkpoint), "checkpoint", step, fingerprint)
+        is_unfinished = best is not None and not _has_finished(folder)
+        return StoredModel(name, str(checkpoint), "checkpoint", read_manifest(checkpoint)["step"], is_unfinished)
+    step = int(match[1]) if (match := STEP_FOLDER.fullmatch(checkpoint.name)) else 0  # another trainer's
+    return StoredModel(name, str(checkpoint), "checkpoint", step)
+
+
+def _has_finished(folder: Path) -> bool:
+    """Whether a run of ours has made its last step. With stages, the last step of the last."""
+    run = [folder, *listed_stages(folder)][-1]
+    if "is_last" in (state := RunFolder(run).newest_state()):
+        return bool(state["is_last"])
+    return any(run.glob("global_step_*/actor/huggingface/*.safetensors"))  # an earlier release's exports its result
 
 
 def _named_checkpoint(name: str, folder: Path) -> Path:

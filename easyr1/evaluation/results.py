@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from easyr1.data.dataset import TaskSet
 from easyr1.data.nested import cell_of
 from easyr1.evaluation import statistics
-from easyr1.evaluation.generating import EvaluationProgress
+from easyr1.messages import UserError
 from easyr1.tracking.metrics import pass_at
 from easyr1.tracking.rollout_dump import ROLLOUTS_FOLDER, read_rollouts
 
@@ -31,7 +32,7 @@ class PromptResult:
 SetResults = dict[str, PromptResult]  # by the task's id
 
 
-def read_results(folder: Path, columns: list[str]) -> dict[str, SetResults]:
+def read_results(folder: Path, tasks: dict[str, TaskSet], columns: list[str]) -> dict[str, SetResults]:
     """A model's results, by set. A row that could not be loaded or played is there too, without responses."""
 
     def cells(row: dict[str, Any]) -> dict[str, str]:
@@ -41,13 +42,13 @@ def read_results(folder: Path, columns: list[str]) -> dict[str, SetResults]:
             for key, value in values.items()
         }
 
-    sets: dict[str, SetResults] = {}
-    for name, done in EvaluationProgress(folder).state["sets"].items():
-        sets[name] = {task["task_id"]: PromptResult(cells(task["row"]), [], [], [], 0) for task in done["unanswered"]}
+    sets = {
+        name: {task.id: PromptResult(cells(task.columns), [], [], [], 0) for task in own} for name, own in tasks.items()
+    }
     for group in read_rollouts(folder / ROLLOUTS_FOLDER):
-        inputs = group.inputs
-        sets[group.split.removeprefix("val/")][group.task_id] = PromptResult(
-            cells([*inputs, *group.failed][0]["row"]),
+        inputs, results = group.inputs, sets[group.split.removeprefix("val/")]
+        results[group.task_id] = PromptResult(
+            results[group.task_id].cells,
             group.scores,
             [statistics.final_answer(each["response"]) for each in inputs],
             [each.get("episode_length", each["response_length"]) for each in inputs],
@@ -56,12 +57,22 @@ def read_results(folder: Path, columns: list[str]) -> dict[str, SetResults]:
     return sets
 
 
-def result_rows(models: dict[str, dict[str, SetResults]], columns: list[str], n: int) -> list[dict[str, Any]]:
-    """The whole result. `models` has each model's results by its label, and the others are compared with the first."""
-    rows = []
-    lowest = {label: _lowest_scores(sets) for label, sets in models.items()}
-    for name in next(iter(models.values())):
-        prompts = {label: sets[name] for label, sets in models.items()}
+def result_rows(
+    models: dict[str, dict[str, SetResults]], columns: list[str], n: int, set_sizes: dict[str, int]
+) -> list[dict[str, Any]]:
+    """The whole result. `models` has each model's results by its label, and the others are compared with the first.
+
+    All are judged on the rows that all could take. `set_sizes` has the number of rows in each set's tables.
+    """
+    rows, lowest = [], _lowest_scores([results for sets in models.values() for results in sets.values()])
+    for name, size in set_sizes.items():
+        shared = set.intersection(*(set(sets[name]) for sets in models.values()))
+        if not shared:
+            raise UserError(f"No row of {name} fits all the models. Raise data.max_prompt_length.")
+        prompts = {
+            label: {task_id: result for task_id, result in sets[name].items() if task_id in shared}
+            for label, sets in models.items()
+        }
         everything = [result for results in prompts.values() for result in results.values()]
         scored = [scores for result in everything for scores in result.scores]
         key = "accuracy" if scored and all("accuracy" in scores for scores in scored) else "overall"
@@ -73,6 +84,7 @@ def result_rows(models: dict[str, dict[str, SetResults]], columns: list[str], n:
             table = []
             for value in sorted(slices, key=_natural_order):
                 where = {"set": name, "by": column, "value": value, "score": key}
+                where |= {} if column else {"left_out": size - len(shared)}
                 table += [where | row for row in _compare(slices[value], key, n, lowest, next(iter(models)))]
             _give_verdicts(table)
             rows += table
@@ -84,19 +96,19 @@ def _natural_order(value: str | None) -> tuple[int, str]:
     return (len(value), value) if value and value.isdecimal() else (10**9, value or "")
 
 
-def _lowest_scores(sets: dict[str, SetResults]) -> dict[str, float]:
-    """What a failure counts as, as in training: the lowest score, or 0 if none was lower."""
-    scored = [scores for results in sets.values() for result in results.values() for scores in result.scores]
+def _lowest_scores(sets: list[SetResults]) -> dict[str, float]:
+    """What a failure counts as, for every model alike: the lowest score of any, or 0 if none was lower."""
+    scored = [scores for results in sets for result in results.values() for scores in result.scores]
     return {key: min([0.0, *(scores[key] for scores in scored if key in scores)]) for key in ("overall", "accuracy")}
 
 
 def _compare(
-    models: dict[str, SetResults], key: str, n: int, lowest: dict[str, dict[str, float]], first: str
+    models: dict[str, SetResults], key: str, n: int, lowest: dict[str, float], first: str
 ) -> list[dict[str, Any]]:
     """One slice's row for each model."""
     rows, means = [], {}
     for label, results in models.items():
-        values = _filled(results, key, n, lowest[label])  # [prompts, n]
+        values = _filled(results, key, n, lowest)  # [prompts, n]
         means[label] = dict(zip(results, values.mean(1), strict=True))
         lengths = [length for result in results.values() for length in result.lengths]
         row = {
@@ -104,7 +116,7 @@ def _compare(
             "prompts": len(results),
             "mean": float(values.mean()),
             "interval": statistics.mean_interval(values.mean(1)),
-            "overall": float(_filled(results, "overall", n, lowest[label]).mean()),
+            "overall": float(_filled(results, "overall", n, lowest).mean()),
             "length": float(np.mean(lengths)) if lengths else None,
             "responses": values.size,
             "cut_off": sum(result.cut_off for result in results.values()),
@@ -118,10 +130,9 @@ def _compare(
                 for result, own in zip(results.values(), values.tolist(), strict=True)
             ]
             row["majority"] = float(np.mean(votes))
-        shared = [task_id for task_id in results if task_id in means.get(first, {})]  # a model may drop a long row
-        if label != first and shared:
-            differences = np.array([means[label][task_id] - means[first][task_id] for task_id in shared])
-            row |= {"paired_prompts": len(shared), "difference": float(differences.mean())}
+        if label != first:
+            differences = np.array([means[label][task_id] - means[first][task_id] for task_id in results])
+            row |= {"paired_prompts": len(results), "difference": float(differences.mean())}
             row |= {"difference_interval": statistics.student_interval(differences)}
             row |= {"p_value": statistics.paired_p_value(differences)}
         rows.append(row)

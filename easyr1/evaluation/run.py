@@ -6,15 +6,14 @@
 So the same command again generates only what is missing, and one with other settings overwrites no response.
 """
 
+import dataclasses
 import json
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from easyr1.config.fields import overridden
-from easyr1.config.on_resume import CHANGE_OF, Change
 from easyr1.config.schema import Config
 from easyr1.data.dataset import TaskSet, load_datasets
 from easyr1.data.nested import cell_of
@@ -23,22 +22,31 @@ from easyr1.evaluation import tables
 from easyr1.evaluation.generating import EvaluationProgress, generate
 from easyr1.evaluation.models import StoredModel, find_model
 from easyr1.evaluation.results import read_results, result_rows
-from easyr1.files import write_atomically
-from easyr1.messages import UserError, log, warn_once
+from easyr1.evaluation.reuse import ResponseNames, is_intact, score_again
+from easyr1.files import set_aside, write_atomically
+from easyr1.messages import UserError, log, naming_file_errors, warn_once
 from easyr1.models.source import hub_commits
+from easyr1.rewards.routing import open_rewards
 from easyr1.tracking.files import encode, plain
 from easyr1.tracking.report.page import REPORT_FILE, RESULTS_FILE, short_names, write_report
 from easyr1.training.child import call_in_child
-from easyr1.training.settings import Settings
+from easyr1.training.provenance import inputs_unlike_training
 from easyr1.training.validation import validation_spec
 
 VERSION = 1
-# Beside the keys that change scores, these change which responses are sampled, or how a resume cuts its batches.
-_ALSO_DECIDE = ["name", "dtype", "engine_kwargs", "n", "seed", "val_override_config.n", "val_override_config.seed"]
-_ALSO_DECIDE = [f"worker.rollout.{name}" for name in _ALSO_DECIDE] + ["data.val_batch_size", "data.rollout_batch_size"]
-_ALSO_DECIDE += ["worker.actor.model.override_config", "worker.actor.model.tokenizer_path"]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """One model, and what it is asked."""
+
+    model: StoredModel
+    folder: Path  # of its responses
+    sets: dict[str, TaskSet]  # the rows that it can take
+    commits: dict[str, str]  # of its Hub models
+
+
+@naming_file_errors()
 def run_evaluation(config: Config, names: Sequence[str], columns: Sequence[str], output: Path | None) -> dict[str, Any]:
     """Evaluate these models, or the config's own. Returns the content of `results.json`."""
     folder = (output or Path(config.run_folder) / "evaluation").expanduser().absolute()
@@ -46,74 +54,95 @@ def run_evaluation(config: Config, names: Sequence[str], columns: Sequence[str],
     columns = list(dict.fromkeys(columns))
     if config.data.control_tokens_as_text is None:
         config.data.control_tokens_as_text = True
-    folders = [folder / "responses" / _identity(config, model, columns) for model in models]
-    pending = {own: model for model, own in zip(models, folders, strict=True) if not _is_done(own)}
-    for model, own_folder in zip(models, folders, strict=True):
-        if own_folder not in pending:
-            log.info(
-                f"Reusing the responses and scores of {model.name}. If a file that the reward imports has changed, "
-                f"delete {own_folder}."
-            )
-    for number, (own_folder, model) in enumerate(pending.items(), 1):
-        commits = hub_commits(overridden(config, model.processor_overrides(config)))
-        try:
-            if number < len(pending) and config.world_size == 1 and engine_type(config).starts_once:
-                call_in_child(generate, config, model, own_folder, commits)
-            else:
-                generate(config, model, own_folder, commits)
-        except UserError as error:
-            if EvaluationProgress(own_folder).state["sets"]:
-                error.add_note("The same command again goes on from the last whole batch.")
-            raise
+    response_names = ResponseNames()
+    jobs = [_plan(config, model, columns, folder, response_names) for model in models]
+    described = [_describe(config, label, job, folder) for label, job in zip(_labels(models), jobs, strict=True)]
+    _generate_and_score(config, list({job.folder: job for job in jobs}.values()))
 
-    labels, n = _labels(models), validation_spec(config).n
-    by_label = {label: read_results(own, columns) for label, own in zip(labels, folders, strict=True)}
-    rows = result_rows(by_label, columns, n)
-    if any(row.get("paired_prompts", row["prompts"]) != row["prompts"] for row in rows):
-        warn_once("The models could not all take the same rows. Differences are over those that both could.")
-    described = [
-        {
-            "label": label,
-            "name": model.name,
-            "path": model.path,
-            "step": model.step,
-            "responses": str(own.relative_to(folder)),
-        }
-        for label, model, own in zip(labels, models, folders, strict=True)
-    ]
-    shown = tables.result_tables(rows)
-    results = {"version": VERSION, "folder": str(folder), "models": described, "n": n, "results": rows}
-    results = plain(results | {"tables": [table._asdict() for table in shown], "legend": tables.LEGEND})
+    spec, rollout = validation_spec(config), config.worker.rollout
+    seed = rollout.seed if rollout.val_override_config.seed is None else rollout.val_override_config.seed
+    sampling = {"n": spec.n, **dataclasses.asdict(spec.sampling), "seed": seed}
+    sampling |= {"engine": rollout.name, "dtype": rollout.dtype}
+    by_label = {
+        model["label"]: read_results(job.folder, job.sets, columns) for model, job in zip(described, jobs, strict=True)
+    }
+    set_sizes = {name: len(tasks.row_digests) for name, tasks in jobs[0].sets.items()}
+    rows = result_rows(by_label, columns, spec.n, set_sizes)
+    shown, legend = tables.result_tables(rows), tables.legend(sampling, described)
+    results = {"version": VERSION, "folder": str(folder), "models": described, "n": spec.n, "sampling": sampling}
+    results = plain(results | {"results": rows, "tables": [table._asdict() for table in shown], "legend": legend})
     write_results(results, folder / RESULTS_FILE)
-    write_atomically(folder / "results.csv", encode(tables.as_csv(rows)))
-    write_atomically(folder / "results.md", encode(tables.as_markdown(shown, described)))
+    write_atomically(folder / "results.csv", encode(tables.as_csv(rows, sampling)))
+    write_atomically(folder / "results.md", encode(tables.as_markdown(shown, described, legend)))
     write_report([folder], folder / REPORT_FILE)
     log.info(f"Results, responses and {REPORT_FILE}: {folder}")
     return dict(results)
 
 
+@naming_file_errors()
 def write_results(results: dict[str, Any], path: Path) -> None:
-    try:
-        write_atomically(path, encode(json.dumps(results, indent=2, ensure_ascii=False) + "\n"))
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Name another place.") from None
+    write_atomically(path, encode(json.dumps(results, indent=2, ensure_ascii=False) + "\n"))
 
 
-def _is_done(folder: Path) -> bool:
-    return bool(EvaluationProgress(folder).state["is_done"])
+def _plan(config: Config, model: StoredModel, columns: list[str], folder: Path, names: ResponseNames) -> _Job:
+    """Find a model's rows and name its responses. The rows are checked here, before any weights load."""
+    with tempfile.TemporaryDirectory() as scratch:
+        weights = model.weights_digest(config)
+        config = overridden(config, model.processor_overrides(config, Path(scratch)))
+        prompt_format = load_prompt_format(config)
+        sets = load_datasets(config, prompt_format).validation
+        _require_columns(sets, columns)
+        name = names.of(config, f"{weights} at step {model.step}", prompt_format, sets)
+        return _Job(model, folder / "responses" / name, sets, hub_commits(config))
 
 
-def _identity(config: Config, model: StoredModel, columns: list[str]) -> str:
-    """A hash of all that decides a model's responses and scores. The rows are checked here, before any weights load."""
-    config = overridden(config, model.processor_overrides(config))
-    prompt_format = load_prompt_format(config)
-    datasets = load_datasets(config, prompt_format)
-    _require_columns(datasets.validation, columns)
-    settings = Settings.of(config, datasets, prompt_format, model.fingerprint)
-    keys = [key for key, change in CHANGE_OF.items() if change is Change.SCORES and key.startswith(("data", "worker"))]
-    decisive = {key: settings.contents.get(key, settings.values[key]) for key in keys + _ALSO_DECIDE}
-    identity = [model.fingerprint, model.step, prompt_format.chat_template, list(datasets.validation), decisive]
-    return xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())
+def _describe(config: Config, label: str, job: _Job, folder: Path) -> dict[str, Any]:
+    """A model's entry in the results. It warns of what would make the model look worse than it is."""
+    model = job.model
+    if model.is_unfinished:
+        warn_once(f"{model.name} is a run that has not finished. Its result so far is {model.path}.")
+    if unlike := inputs_unlike_training(config, model.training_record()):
+        warn_once(f"{label} was trained with another {', '.join(unlike)} than it is evaluated with.")
+    return {
+        "label": label,
+        "name": model.name,
+        "path": model.path,
+        "step": model.step,
+        "responses": str(job.folder.relative_to(folder)),
+        "trained_with": unlike,
+    }
+
+
+def _generate_and_score(config: Config, jobs: list[_Job]) -> None:
+    """Generate the responses that are missing, and score again those that were there."""
+    for job in jobs:
+        # An agent's episodes come from its own code, and from whatever that imports or calls.
+        is_reusable = not config.worker.agent.enabled and is_intact(
+            job.folder, job.model.step, validation_spec(config).n
+        )
+        if job.folder.exists() and not is_reusable:
+            log.info(
+                f"The responses of {job.model.name} cannot be used again. They are kept in {set_aside(job.folder)}."
+            )
+    stored = [job for job in jobs if EvaluationProgress(job.folder).state["sets"]]
+    pending = [job for job in jobs if not EvaluationProgress(job.folder).state["is_done"]]
+    for job in pending:
+        arguments = config, job.model, job.folder, job.commits
+        try:
+            if job is not pending[-1] and config.world_size == 1 and engine_type(config).starts_once:
+                call_in_child(generate, *arguments)
+            else:
+                generate(*arguments)
+        except UserError as error:
+            if EvaluationProgress(job.folder).state["sets"] and not config.worker.agent.enabled:
+                error.add_note("The same command again goes on from the last whole batch.")
+            raise
+    if stored:
+        with open_rewards(config) as rewards:
+            assert rewards is not None, "an evaluation without an agent has a reward"
+            for job in stored:
+                log.info(f"Reusing the responses of {job.model.name}, and scoring them again.")
+                score_again(config, job.folder, job.model.step, job.sets, rewards)
 
 
 def _require_columns(sets: dict[str, TaskSet], columns: list[str]) -> None:
@@ -129,6 +158,6 @@ def _labels(models: list[StoredModel]) -> list[str]:
     labels: list[str] = []
     for name, model in zip(short_names(paths), models, strict=True):
         is_run = model.kind == "checkpoint" and "global_step" not in model.name
-        label = f"{name} (step {model.step})" if is_run else name
+        label = f"{name} (step {model.step}{', unfinished' * model.is_unfinished})" if is_run else name
         labels.append(f"{label} #{len(labels) + 1}" if label in labels else label)
     return labels

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -9,11 +10,22 @@ from typing import Any, NamedTuple
 from easyr1.preflight.text import printable
 
 _MOST_CHARACTERS = 60  # of a cell in a terminal
-LEGEND = (
+_LEGEND = (
     "Intervals hold the mean with 95% confidence, over prompts. Each model is compared with the first on the same "
     "prompts, and p is corrected for the number of comparisons in its table. `noise` means that these prompts cannot "
     "tell the two apart, not that they are equal."
 )
+
+
+def legend(sampling: dict[str, Any], models: list[dict[str, Any]]) -> str:
+    """How to read the tables, how the responses were sampled, and which models were trained on other prompts."""
+    settings = ", ".join(f"{name} {value}" for name, value in sampling.items() if value not in ((), []))
+    unlike = [
+        f"{model['label']} was trained with another {', '.join(model['trained_with'])}."
+        for model in models
+        if model["trained_with"]
+    ]
+    return " ".join([_LEGEND, f"Sampled with {settings}.", *unlike])
 
 
 class ResultTable(NamedTuple):
@@ -41,6 +53,8 @@ def _shown(row: dict[str, Any]) -> dict[str, str]:
 
     shown = {"value": row["value"]} if row["by"] else {}
     shown |= {"model": row["model"], "prompts": f"{row['prompts']:,}"}
+    if row.get("left_out"):
+        shown["left out"] = f"{row['left_out']:,}"
     shown[row["score"]] = with_interval(row["mean"], row["interval"])
     if "verdict" in row:  # next to the score, since the last columns may be off the screen
         shown["difference"] = with_interval(row["difference"], row["difference_interval"], "+")
@@ -62,7 +76,7 @@ def as_text(tables: list[ResultTable]) -> str:
     return "\n".join(lines)
 
 
-def as_markdown(tables: list[ResultTable], models: list[dict[str, Any]]) -> str:
+def as_markdown(tables: list[ResultTable], models: list[dict[str, Any]], notes: str) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~#$!])", r"\\\1", printable(text))
 
@@ -71,15 +85,15 @@ def as_markdown(tables: list[ResultTable], models: list[dict[str, Any]]) -> str:
     for title, headings, cells in (*tables, sources):
         heading, *rows = ("| " + " | ".join(map(escaped, row)) + " |" for row in (headings, *cells))
         lines += [f"## {escaped(title)}", "", heading, "|---" * len(headings) + "|", *rows, ""]
-    return "\n".join([*lines, LEGEND, ""])
+    return "\n".join([*lines, _LEGEND + escaped(notes.removeprefix(_LEGEND)), ""])
 
 
-def as_csv(rows: list[dict[str, Any]]) -> str:
-    """One line per row, with every figure unrounded."""
+def as_csv(rows: list[dict[str, Any]], sampling: dict[str, Any]) -> str:
+    """One line per row, with every figure unrounded, and with how its responses were sampled."""
     flat = []
     for row in rows:
         line: dict[str, Any] = {}
-        for name, value in row.items():
+        for name, value in (row | sampling | {"stop": json.dumps(sampling["stop"])}).items():
             if name.endswith("interval"):
                 line[f"{name}_low"], line[f"{name}_high"] = value or (None, None)
             else:  # a spreadsheet would run a text that begins like a formula

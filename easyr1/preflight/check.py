@@ -1,28 +1,31 @@
 """The sections of `easyr1 check`, in order. An error in one hides only those that depend on it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 
 from easyr1.checkpoint.run_folder import RunFolder
 from easyr1.config.schema import Config
 from easyr1.data.dataset import Datasets, TaskSet, load_datasets
 from easyr1.engines.registry import load_prompt_format
 from easyr1.memory.activations import Longest
-from easyr1.memory.cards import Card
-from easyr1.memory.model_size import size_up
+from easyr1.memory.cards import GB, Card
+from easyr1.memory.model_size import ModelSize, size_up
+from easyr1.memory.storage import storage_needs
 from easyr1.memory.survey import Survey, longest_possible
 from easyr1.messages import UserError
 from easyr1.methods.registry import create_method
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.preflight import reward_trial, rows, settings
-from easyr1.preflight.fit import describe_fit, describe_storage
+from easyr1.preflight.fit import describe_fit
 from easyr1.preflight.split import describe_split
 from easyr1.records import Task
 from easyr1.rewards.routing import Rewards
+from easyr1.training.disk_space import require_disk_space
 from easyr1.training.resuming import adopt_recorded_commits, adopt_recorded_defaults, choose_start
 from easyr1.training.rollout.agent_player import open_environments
 from easyr1.training.rollout.partial import require_continuable
 from easyr1.training.run import note_plain_path
-from easyr1.training.run_record import RunRecord
+from easyr1.training.run_record import RunRecord, count_steps
 
 # A section yields its lines, and raises a `UserError` for what would stop the run.
 Section = Callable[[], Iterator[str]]
@@ -62,6 +65,7 @@ class Check:
             "Prompt": self.prompt,
             "Reward": self.reward,
             "Algorithm": self.algorithm,
+            "Disk": self.disk,
             "Memory": self.memory,
         }
 
@@ -160,10 +164,23 @@ class Check:
         else:
             yield "Loss: cross-entropy on the rows' responses."
 
+    @cached_property
+    def _size(self) -> ModelSize:
+        return size_up(self.config, self.format)
+
+    def disk(self) -> Iterator[str]:
+        if self.config.trainer.val_only or not self.survey:
+            yield "Nothing is saved." if self.survey else _NO_ROWS
+            return
+        step = self.start.checkpoint.step if self.start else 0
+        total_steps = count_steps(self.config, len(self.survey.tasks))
+        yield require_disk_space(self.config, storage_needs(self.config, self._size), self.folder, step, total_steps)
+
     def memory(self) -> Iterator[str]:
-        size = size_up(self.config, self.format)
+        size = self._size
         if not self.config.trainer.val_only:
-            yield describe_storage(self.config, size, self.folder.free_bytes())
+            host = storage_needs(self.config, size).host_per_node
+            yield f"Saving and offloading take {host / GB:.1f} GB of each node's host memory."
         yield from describe_fit(self.config, size, self._longest(), self.card)
 
     def _first_of_each_set(self) -> list[Task]:

@@ -9,7 +9,6 @@ from easyr1.memory.cards import GB, Card
 from easyr1.memory.estimate import Estimate, Phase
 from easyr1.memory.model_size import ModelSize
 from easyr1.memory.plan import Planner, describe_plan, has_automatic_keys
-from easyr1.memory.storage import storage_needs
 from easyr1.messages import UserError
 from easyr1.preflight.memory_fixes import find_fixes
 from easyr1.preflight.text import counted
@@ -42,15 +41,6 @@ def describe_fit(config: Config, size: ModelSize, longest: Longest, card: Card) 
         overrides = "".join(f"\n  {key}={str(value).lower()}" for key, value in changes.items())
         advice = f"It should fit with:{overrides}"
     raise UserError(f"Memory will run out ({', '.join(too_large)}). {advice}")
-
-
-def describe_storage(config: Config, size: ModelSize, free_bytes: int) -> str:
-    needs = storage_needs(config, size)
-    return (
-        f"A checkpoint takes {needs.checkpoint / GB:.1f} GB, and the run folder {needs.run_folder / GB:.1f} GB or "
-        f"more. {free_bytes / GB:.1f} GB are free here.\n"
-        f"  Saving and offloading take {needs.host_per_node / GB:.1f} GB of each node's host memory."
-    )
 
 
 def _figures(phase: Phase, card: Card) -> str:

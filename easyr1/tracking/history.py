@@ -8,7 +8,6 @@ from easyr1.files import write_atomically
 from easyr1.tracking.files import LogArchive, append, json_lines, parse_line
 
 LOG_FILE = "experiment_log.jsonl"
-CONFIG_FILE = "experiment_config.json"
 INPUTS_FILE = "experiment_inputs.json"  # the tables that were read, and the settings that changed on the way
 
 

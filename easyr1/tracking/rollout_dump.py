@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from easyr1.files import write_atomically
 from easyr1.messages import UserError, warn_once
 from easyr1.records import Group, Turn
 from easyr1.tracking.files import LogArchive, append, json_lines, parse_line, step_file, step_files
@@ -60,22 +61,33 @@ class RolloutWriter:
         records = []
         for number, (group, group_inputs) in enumerate(zip(groups, inputs, strict=True), first_number):
             for episode, reward_input in zip([*group.episodes, *group.failed], group_inputs, strict=True):
-                failed = episode in group.failed
-                text = as_sampled(episode.turns[-1]) if as_sampled else None
-                records.append(
-                    {
-                        "version": FAILED_VERSION if failed else VERSION,
-                        "step": step,
-                        "split": split,
-                        "group": number,
-                        "task_id": group.task.id,
-                        "scores": None if failed else episode.scores,
-                        "advantage": episode.advantage,
-                        "input": reward_input,
-                        **({"as_sampled": text} if text not in (None, reward_input.get("response")) else {}),
-                    }
-                )
+                scores = None if episode in group.failed else episode.scores
+                record = _record((step, split, number, group.task.id), reward_input, scores, episode.advantage)
+                if as_sampled and (text := as_sampled(episode.turns[-1])) != reward_input.get("response"):
+                    record["as_sampled"] = text
+                records.append(record)
         append(path, json_lines(records))
+
+
+def write_scores(path: Path, scored: Sequence[tuple[DumpedGroup, Sequence[dict[str, float] | None]]]) -> None:
+    """Replace an evaluation's file with these groups, each with new scores for its `inputs` and then its `failed`."""
+    records = [
+        _record((group.step, group.split, number, group.task_id), reward_input, own_scores, None)
+        for number, (group, scores) in enumerate(scored)
+        for reward_input, own_scores in zip([*group.inputs, *group.failed], scores, strict=True)
+    ]
+    write_atomically(path, json_lines(records))
+
+
+def _record(
+    group_key: tuple[int, str, int, str],
+    reward_input: dict[str, Any],
+    scores: dict[str, float] | None,
+    advantage: float | None,
+) -> dict[str, Any]:
+    place = dict(zip(("step", "split", "group", "task_id"), group_key, strict=True))
+    version = FAILED_VERSION if scores is None else VERSION
+    return {"version": version, **place, "scores": scores, "advantage": advantage, "input": reward_input}
 
 
 def read_rollouts(path: Path) -> Iterator[DumpedGroup]:

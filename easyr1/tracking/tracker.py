@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from easyr1.config.credentials import without_secrets
+from easyr1.config.load import CONFIG_FILE
 from easyr1.config.schema import Config
 from easyr1.files import write_atomically
 from easyr1.messages import UserError, log, warn_once
@@ -20,7 +21,7 @@ from easyr1.records import Group, Turn
 from easyr1.tracking import outcomes, samples
 from easyr1.tracking.files import LogArchive, encode, json_lines, plain, step_file, unused_path
 from easyr1.tracking.health import HealthMonitor
-from easyr1.tracking.history import CONFIG_FILE, INPUTS_FILE, LOG_FILE, History
+from easyr1.tracking.history import INPUTS_FILE, LOG_FILE, History
 from easyr1.tracking.loggers.base import RunInfo
 from easyr1.tracking.loggers.file import GENERATIONS_FILE
 from easyr1.tracking.loggers.guarded import GuardedLoggers

@@ -20,6 +20,7 @@ SETTINGS: dict[str, Any] = {"silent": True, "console": "off", "finish_timeout": 
 class WandbLogger(Logger):
     def __init__(self, run: RunInfo, state: dict[str, Any]) -> None:
         folder = os.environ.get("WANDB_DIR") or str(run.folder)
+        self.sends_images = run.config["trainer"]["log_images"]
         mode = wandb.setup(wandb.Settings(silent=True)).settings.mode
         offline_advice = f"so it logs offline. `wandb sync` uploads the runs in {folder}/wandb later."
         if mode == "online" and not wandb.login(prompt=False, verify=False):
@@ -58,12 +59,12 @@ class WandbLogger(Logger):
             self.run.log({**metrics, "step": step})
 
     def log_samples(self, step: int, name: str, samples: list[GroupSample]) -> None:
-        table = wandb.Table(columns=["step", "images", "prompt", "output", "ground_truth", "score"])
+        table = wandb.Table(columns=["step", "prompt", "output", "ground_truth", "score"])
         for sample in samples:
-            images, response = [wandb.Image(image) for image in thumbnails(sample)], sample["responses"][0]
-            table.add_data(
-                step, images, sample["prompt"], response["text"], sample["answer"], response["scores"]["overall"]
-            )
+            response = sample["responses"][0]
+            table.add_data(step, sample["prompt"], response["text"], sample["answer"], response["scores"]["overall"])
+        if self.sends_images:
+            table.add_column("images", [[wandb.Image(image) for image in thumbnails(sample)] for sample in samples])
         self.log(step, {f"val/generations/{name}": table})
 
     def close(self, failed: bool) -> None:

@@ -1,11 +1,13 @@
 """The page's data for comparing validation prompts between steps or models, within a bound on its size."""
 
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import chain, zip_longest
 from typing import Any
 
-from easyr1.data.blobs import described_source
+from easyr1.data.blobs import Blob, FrameList, described_source, signature_of
 from easyr1.data.images import thumbnail
 from easyr1.records import MediaRef, MediaShape, Size
 from easyr1.tracking.outcomes import PromptOutcome
@@ -25,10 +27,17 @@ def comparison_data(snapshots: list[tuple[str, list[PromptOutcome]]]) -> dict[st
     if len(snapshots) > MOST_SNAPSHOTS:
         last = len(snapshots) - 1
         snapshots = [snapshots[round(index * last / (MOST_SNAPSHOTS - 1))] for index in range(MOST_SNAPSHOTS)]
-    found: dict[tuple[str, str], dict[int, PromptOutcome]] = {}
+    # Media at the same places are the same. Only where the snapshots name other places are the files read.
+    places = [{str(medium.get("source")) for own in outcomes for medium in own["media"]} for _, outcomes in snapshots]
+    identify: Callable[[Any], object] = cache(_signature) if any(each != places[0] for each in places) else repr
+    found: dict[tuple[object, ...], dict[int, PromptOutcome]] = {}
     for index, (_, outcomes) in enumerate(snapshots):
+        seen: Counter[tuple[object, ...]] = Counter()  # a set may hold a prompt twice
         for outcome in outcomes:
-            found.setdefault((outcome["id"], outcome["answer"]), {})[index] = outcome
+            media = [identify(described_source(each["source"])) for each in outcome["media"] if "source" in each]
+            content = (outcome["split"], outcome["question"], outcome["answer"], *media)
+            seen[content] += 1
+            found.setdefault((*content, seen[content]), {})[index] = outcome
 
     prompts, pictures, text_bytes = [], _Pictures(), 0
     for own in _by_interest(list(found.values())):
@@ -43,6 +52,14 @@ def comparison_data(snapshots: list[tuple[str, list[PromptOutcome]]]) -> dict[st
             prompt["media"] = [pictures.add(medium) for medium in first["media"]]
         prompts.append(prompt)
     return {"snapshots": [label for label, _ in snapshots], "prompts": prompts, "media": pictures.media}
+
+
+def _signature(source: Blob | FrameList) -> object:
+    """What tells a medium from others, wherever it is stored. For one that is gone, its place has to do."""
+    try:
+        return tuple(map(signature_of, source.frames if isinstance(source, FrameList) else [source]))
+    except OSError:
+        return source
 
 
 def _by_interest(prompts: list[dict[int, PromptOutcome]]) -> Iterator[dict[int, PromptOutcome]]:

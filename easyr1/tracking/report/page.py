@@ -10,10 +10,11 @@ from string import Template
 from typing import Any
 
 from easyr1.config.credentials import without_secrets
+from easyr1.config.load import CONFIG_FILE
 from easyr1.files import write_atomically
 from easyr1.messages import UserError, warn_once
 from easyr1.tracking.files import plain
-from easyr1.tracking.history import CONFIG_FILE, INPUTS_FILE, LOG_FILE, flatten, read_history
+from easyr1.tracking.history import INPUTS_FILE, LOG_FILE, flatten, read_history
 from easyr1.tracking.outcomes import PromptOutcome, describe_outcome, read_outcomes
 from easyr1.tracking.report.comparison import comparison_data
 from easyr1.tracking.rollout_dump import read_rollouts
@@ -55,10 +56,14 @@ def write_report(runs: Sequence[Path], target: Path) -> None:
     write_atomically(target, page.encode())
 
 
+def listed_stages(run: Path) -> list[Path]:
+    """The folders of a run's stages, begun or not. A run without stages has none."""
+    return [run / name for name in _read_object(run / STAGES_FILE).get("stages", [])]
+
+
 def logged_stages(run: Path) -> list[Path]:
-    """The folders of those stages of a run that have logged a step. A run without stages has none."""
-    names = _read_object(run / STAGES_FILE).get("stages", [])
-    return [run / name for name in names if read_history(run / name / LOG_FILE)]
+    """Those of a run's stages that have logged a step."""
+    return [stage for stage in listed_stages(run) if read_history(stage / LOG_FILE)]
 
 
 def _dumped_outcomes(folder: Path) -> list[PromptOutcome]:
