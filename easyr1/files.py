@@ -1,10 +1,14 @@
-"""Reading a user's text file, and writing a file so that a crash cannot leave half of it."""
+"""Reading users' text files and our own versioned ones, and writing files so that a crash cannot leave half of one."""
 
 import errno
 import itertools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from easyr1.messages import UserError, warn_once
 
 
 def decode_text(data: bytes) -> str:
@@ -51,3 +55,27 @@ def set_aside(path: Path) -> Path:
     """Rename a file or a folder to the first free `<name>.replaced_N`, and return that."""
     names = (path.with_name(f"{path.name}.replaced_{number}") for number in itertools.count(1))
     return path.rename(next(name for name in names if not name.exists()))
+
+
+def require_version(found: object, newest: int, source: object) -> None:
+    """Refuse stored data that a later release wrote. Every version from 1 to `newest` can be read."""
+    if found not in range(1, newest + 1):
+        raise UserError(f"{source} has format version {found}, and this easyr1 reads up to {newest}. Upgrade easyr1.")
+
+
+def versioned_lines(path: Path, newest: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each record of a JSONL file that a run wrote, with its line number. A half-written last line is left out."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line) if line.strip() else None
+            except ValueError:
+                if line.endswith(b"\n"):
+                    raise UserError(f"{path} line {number} is not JSON. Remove it.") from None
+                warn_once(f"{path} ends in a half-written line, which is left out.")
+                return
+            if isinstance(record, dict):
+                require_version(record.get("version", 1), newest, path)
+                yield number, record
+            elif line.strip():
+                raise UserError(f"{path} line {number} is not a record that a run wrote. Remove it.")

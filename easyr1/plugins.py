@@ -3,7 +3,6 @@
 A script may import its siblings, which are the modules in its folder.
 """
 
-import ast
 import contextlib
 import difflib
 import importlib.util
@@ -92,7 +91,7 @@ class Plugin:
     def _run(self, module: ModuleType, own_process: bool) -> None:
         linecache.cache[self.path] = (len(self.source), None, self.source.splitlines(keepends=True), self.path)
         module.__file__ = self.path
-        with _as_a_script(Path(self.path), self.source, own_process):
+        with _as_a_script(Path(self.path), own_process):
             exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(module))
         vars(module)["__source__"] = self.source
 
@@ -104,6 +103,8 @@ def explain(error: BaseException) -> str:
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else None
+    if type(error) is ImportError and error.name in sys.stdlib_module_names:
+        return f"{text}\n`{error.name}` is Python's own module. If you mean your own file of that name, rename it."
     if missing == "verl" and "verl.workers.reward.model_reward" in text:
         return f"{text}\nDelete that import. OneThinker's script needs it only if USE_MODEL_FOR_OPEN_ENDED is true."
     if missing == "verl":
@@ -114,7 +115,7 @@ def explain(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _as_a_script(script: Path, source: str, own_process: bool) -> Iterator[None]:
+def _as_a_script(script: Path, own_process: bool) -> Iterator[None]:
     """While a script is imported, give it its own `sys.argv` and let it import its siblings.
 
     A sibling overrides an installed package of the same name, but not the standard library.
@@ -124,10 +125,7 @@ def _as_a_script(script: Path, source: str, own_process: bool) -> Iterator[None]
         sys.path.append(folder)  # last, where it hides nothing
     importlib.invalidate_caches()
     siblings = {sibling.name for sibling in pkgutil.iter_modules([folder])}
-    standard = siblings & sys.stdlib_module_names
-    if own_process:
-        standard -= _meant_as_siblings(source, standard, script.parent)
-    siblings -= {*standard, script.stem, "easyr1", "__main__"}
+    siblings -= {*sys.stdlib_module_names, script.stem, "easyr1", "__main__"}
     finder = _SiblingFinder(folder, {name for name in siblings if _is_taken(name, folder)})
     shadowed, argv = finder.unload(), sys.argv
     sys.meta_path.insert(0, finder)
@@ -140,31 +138,6 @@ def _as_a_script(script: Path, source: str, own_process: bool) -> Iterator[None]
             sys.meta_path.remove(finder)
             finder.unload()
             sys.modules.update(shadowed)
-
-
-def _meant_as_siblings(source: str, standard: set[str], folder: Path) -> set[str]:
-    """The standard library names, such as `math`, by which the script means a sibling.
-
-    That shows where it uses an attribute that the sibling has and the standard module lacks.
-    """
-    nodes = list(ast.walk(ast.parse(source)))
-    imported: dict[str, str] = {}  # each module, by the name that the script gives it
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            imported |= {alias.asname or alias.name: alias.name for alias in node.names}
-    uses: list[tuple[str | None, str]] = []  # a module, and a name that is taken from it
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            uses.append((imported.get(node.value.id), node.attr))
-        elif isinstance(node, ast.ImportFrom):
-            uses += [(node.module, alias.name) for alias in node.names]
-
-    def only_sibling_has(module: str, name: str) -> bool:
-        files = [*folder.glob(f"{module}.py"), *folder.glob(f"{module}/__init__.py")]
-        mentioned = name != "*" and any(name.encode() in file.read_bytes() for file in files)
-        return mentioned and not hasattr(importlib.import_module(module), name)
-
-    return {module for module, name in uses if module in standard and only_sibling_has(module, name)}
 
 
 def _is_taken(name: str, folder: str) -> bool:

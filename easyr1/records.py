@@ -112,6 +112,10 @@ class Prompt:
         """A hashable key, which is equal for prompts that the model cannot tell apart."""
         return self.ids.tobytes(), tuple(medium.digest for medium in self.media)
 
+    def continued_positions(self, count: int) -> np.ndarray:
+        """The positions [axes, count] of a response, which continue from the prompt's last token on every axis."""
+        return self.positions[:, -1:] + 1 + np.arange(count)
+
     def extends(self, earlier: "Prompt", response: np.ndarray | None = None) -> bool:
         """Whether this begins with exactly the earlier prompt's ids and media, and then the response."""
         id_bytes, digests = self.content

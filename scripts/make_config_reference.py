@@ -53,14 +53,14 @@ def sections(section: Any, name: str = "") -> Iterator[tuple[str, Keys]]:
 
 def row(section: str, field: dataclasses.Field, default: Any) -> str:
     """One key's row of the Markdown table."""
-    from easyr1.config.on_resume import CHANGE_OF
-    from easyr1.config.schema import BOUNDS
+
+    from easyr1.config.declarations import BOUNDS
     from easyr1.config.validation import describe
 
     bounds = [f"{words} {field.metadata[name]:g}" for name, words in BOUNDS.items() if name in field.metadata]
     shown = default if isinstance(default, str) and default else json.dumps(default).replace("1e-0", "1.0e-")
     cells = (f"`{field.name}`", f"`{shown}`", ", ".join([describe(field.type), *bounds]), field.metadata["doc"])
-    cells += (CHANGE_OF[f"{section}.{field.name}"].value,)
+    cells += (field.metadata["on_resume"].value,)
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 

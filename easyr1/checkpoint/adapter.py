@@ -21,7 +21,11 @@ _APPLIED_FIELDS |= {"target_modules", "exclude_modules", "layers_to_transform", 
 _HARMLESS_FIELDS = {"task_type", "inference_mode", "lora_dropout", "auto_mapping", "peft_version", "runtime_config"}
 _HARMLESS_FIELDS |= {"megatron_core", "qalora_group_size", "eva_config"}
 # Any other field must be unset, or have one of these values. PiSSA and its kin start by changing the base weights.
-_PLAIN_VALUES = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"]}
+_PLAIN_VALUES: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
 
 LoraFactors = dict[str, tuple[LazyTensor, LazyTensor]]  # by module: A [rank, in] and B [out, rank]
 

@@ -12,15 +12,16 @@ import xxhash
 from easyr1.checkpoint.card import TEMPLATE_FILE
 from easyr1.checkpoint.companions import MODEL_CONFIGS, companion_files, copy_file
 from easyr1.checkpoint.lazy_tensor import LazyTensor
-from easyr1.checkpoint.manifest import FORMAT_VERSION, Damaged, require_known_version
+from easyr1.checkpoint.manifest import Damaged
 from easyr1.checkpoint.model_files import CODE_DTYPES, DTYPE_CODES, as_bytes, is_weight_file, read_model
 from easyr1.checkpoint.weight_mapping import DiskLayout
 from easyr1.config.schema import ModelConfig
-from easyr1.files import stamp, write_atomically
+from easyr1.files import require_version, stamp, write_atomically
 from easyr1.models.source import load_model_config
 from easyr1.models.storage_formats import SCALE_SUFFIX, without_quantization
 from easyr1.models.training_record import RECORD, read_record, store_limits, with_base_limits
 
+_VERSION = 1
 DESCRIPTION = "description.json"
 _ORIGIN = ".easyr1_origin.json"  # in a stage's unrounded model: what the first stage's model was
 
@@ -99,7 +100,7 @@ def write_description(
         },
         weights_digest=weights_digest(base_folder) if model.lora.rank else None,
     )
-    (actor_folder / DESCRIPTION).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(description)}))
+    (actor_folder / DESCRIPTION).write_text(json.dumps({"format_version": _VERSION, **asdict(description)}))
 
 
 def write_record(actor_folder: Path, record: dict[str, Any]) -> None:
@@ -121,7 +122,7 @@ def record_scores(actor_folder: Path, scores: dict[str, Any]) -> None:
 def read_description(actor_folder: Path) -> Description:
     try:
         content = json.loads((actor_folder / DESCRIPTION).read_bytes())
-        require_known_version(content["format_version"], actor_folder)
+        require_version(content["format_version"], _VERSION, actor_folder)
         # An earlier stage's result lies in the same run, wherever that has been moved.
         base = actor_folder.absolute().parent.parent.parent.joinpath(*Path(content["base_folder"]).parts[-2:])
         if base.name.startswith("unrounded_step_") and base.is_dir():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from easyr1.checkpoint.manifest import FORMAT_VERSION, write_json
+from easyr1.checkpoint.manifest import write_json
 from easyr1.checkpoint.model_files import ADAPTER_FILE, INDEX_FILE, WEIGHTS_FILE, is_weight_file
 from easyr1.files import fsync
 from easyr1.messages import UserError
@@ -73,7 +73,7 @@ def _move_files(staging: Path, target: Path) -> None:
     """
     new = set(_list_files(staging))
     obsolete = set(filter(is_weight_file, _list_files(target))) | (set(exported_files(target)) - new)
-    write_json(target / FILE_LIST, {"format_version": FORMAT_VERSION, "files": sorted(new | obsolete)})
+    write_json(target / FILE_LIST, {"format_version": 1, "files": sorted(new | obsolete)})
     for name in sorted(obsolete, key=lambda name: name not in _ENTRY_FILES):
         (target / name).unlink()
     for name in sorted(new, key=lambda name: name in _ENTRY_FILES):

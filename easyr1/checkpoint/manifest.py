@@ -8,10 +8,10 @@ from typing import Any
 
 import xxhash
 
-from easyr1.files import write_atomically
+from easyr1.files import require_version, write_atomically
 from easyr1.messages import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # `migration.py` reads the earlier ones
 MANIFEST = "checkpoint.json"
 # A rank hashes its file as it writes it, and leaves the digest beside it, so that no tensor is read back.
 DIGEST_SUFFIX = ".xxh3"
@@ -45,10 +45,9 @@ def write_manifest(folder: Path, step: int, state: dict[str, Any]) -> None:
     _write(folder, {"format_version": FORMAT_VERSION, "step": step, "files": entries, "state": state})
 
 
-def amend(folder: Path, state: dict[str, Any]) -> None:
-    """Replace some keys of the trainer's state in a finished checkpoint, atomically."""
-    manifest = read_manifest(folder)
-    _write(folder, manifest | {"state": manifest["state"] | state})
+def replace_state(folder: Path, state: dict[str, Any]) -> None:
+    """Replace the trainer's state in a finished checkpoint, atomically. The new one is of the present version."""
+    _write(folder, read_manifest(folder) | {"format_version": FORMAT_VERSION, "state": state})
 
 
 def _write(folder: Path, content: dict[str, Any]) -> None:
@@ -65,7 +64,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """A checkpoint's manifest, checked against its own checksum. The files that it lists are not checked."""
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
-        require_known_version(content["format_version"], folder)
+        require_version(content["format_version"], FORMAT_VERSION, folder)
         digest = content.pop("xxh3_128")
     except FileNotFoundError:
         raise Damaged(folder, f"{MANIFEST} is missing") from None
@@ -92,13 +91,6 @@ def verify_files(folder: Path, manifest: dict[str, Any]) -> None:
             raise Damaged(folder, f"{name} cannot be read ({error})")
         if digest.result() != files[name]["xxh3_128"]:
             raise Damaged(folder, f"{name} fails its checksum")
-
-
-def require_known_version(version: int, source: Path) -> None:
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{source} has format version {version}, and this easyr1 reads up to {FORMAT_VERSION}. Upgrade easyr1."
-        )
 
 
 def _content_digest(content: dict[str, Any]) -> str:

@@ -6,17 +6,13 @@ only while it is the newest or the best.
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from easyr1.checkpoint.card import CARD, SECOND_CARD
 from easyr1.checkpoint.companions import companion_files
 from easyr1.checkpoint.export_folder import FILE_LIST
-from easyr1.checkpoint.manifest import MANIFEST
+from easyr1.checkpoint.manifest import MANIFEST, read_manifest
 from easyr1.checkpoint.model_files import is_weight_file
-
-
-def is_automatic(manifest: dict[str, Any]) -> bool:
-    return manifest["step"] in manifest["state"].get("automatic_steps", [])
+from easyr1.checkpoint.state import TrainerState
 
 
 def surplus_steps(steps: Collection[int], automatic: Collection[int], limit: int, best: int | None) -> list[int]:
@@ -28,15 +24,17 @@ def surplus_steps(steps: Collection[int], automatic: Collection[int], limit: int
     return [step for step in others if step not in kept]
 
 
-def why_kept(folder: Path, manifest: dict[str, Any]) -> str | None:
+def why_kept(folder: Path, state: TrainerState) -> str | None:
     """Why a checkpoint must not be removed although it is surplus, as a clause for a message, or None if it may be."""
-    state, export = manifest["state"], folder / "actor" / "huggingface"
+    export = folder / "actor" / "huggingface"
     exported = [path.name for path in export.glob("*") if is_weight_file(path.name)]
-    exports_all = state.get("settings", {}).get("values", {}).get("trainer.export_every_save")
-    if exported and (state.get("is_last") or not exports_all):
+    exports_all = state.settings.values.get("trainer.export_every_save")
+    if exported and (state.is_last or not exports_all):
         return "it holds an exported model"
     beside_weights = [*companion_files(export), *exported, CARD, SECOND_CARD, FILE_LIST]
-    own = {folder / name for name in (MANIFEST, *manifest["files"])} | {export / name for name in beside_weights}
+    own = {folder / name for name in (MANIFEST, *read_manifest(folder)["files"])} | {
+        export / name for name in beside_weights
+    }
     for path in sorted(folder.rglob("*")):
         if not path.is_dir() and path not in own and ".unfinished_" not in str(path.relative_to(folder)):
             return f"it holds {path.relative_to(folder)}, which the run did not write"

@@ -18,8 +18,7 @@ from typing import BinaryIO
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from easyr1.checkpoint.manifest import require_known_version
-from easyr1.files import fsync
+from easyr1.files import fsync, require_version
 from easyr1.messages import UserError
 
 INDEX = "mirror.json"
@@ -62,7 +61,7 @@ class RemoteStore:
             content = json.loads(self.files.cat_file(self._path(INDEX)))
         except FileNotFoundError:
             return None
-        require_known_version(content["format_version"], Path(INDEX))
+        require_version(content["format_version"], MirrorIndex.format_version, INDEX)
         index = MirrorIndex(**content | {"checkpoints": [StoredCheckpoint(**each) for each in content["checkpoints"]]})
         for name in [*index.logs, *(name for each in index.checkpoints for name in (each.folder, *each.files))]:
             if PurePosixPath("/", name).as_posix() != f"/{name}" or not name or ".." in name.split("/"):

@@ -16,12 +16,14 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import filelock
 
 from easyr1.checkpoint.manifest import MANIFEST, Damaged, read_manifest, verify_files, write_json, write_manifest
-from easyr1.checkpoint.pruning import is_automatic, surplus_steps, why_kept
+from easyr1.checkpoint.migration import migrate, read_state
+from easyr1.checkpoint.pruning import surplus_steps, why_kept
+from easyr1.checkpoint.state import Best, TrainerState
 from easyr1.checkpoint.tensors import read_metadata
 from easyr1.checkpoint.verl_shards import holds_shards, read_shards
 from easyr1.files import fsync, set_aside
@@ -33,20 +35,12 @@ _UNFINISHED_PREFIX = ".unfinished_"  # a save or a removal under way: never a ch
 
 
 @dataclass(frozen=True)
-class Best:
-    """The step with the best validation score so far."""
-
-    step: int
-    score: float
-
-
-@dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint that has been verified, with the trainer's state from its manifest."""
 
     path: Path  # the `global_step_N` folder
     step: int
-    state: dict[str, Any] | None  # None if verl or EasyR1 wrote it
+    state: TrainerState | None  # None if verl or EasyR1 wrote it
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:
@@ -65,7 +59,7 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
         raise UserError(f"{path} is not a checkpoint. Name a global_step_N folder.")
     manifest = read_manifest(path)
     verify_files(path, manifest)
-    return Checkpoint(path, manifest["step"], manifest["state"])
+    return Checkpoint(path, manifest["step"], migrate(path, manifest))
 
 
 def step_folders(run: Path) -> dict[int, Path]:
@@ -174,12 +168,12 @@ class RunFolder:
         """The folder itself, or before it is made, the closest path above it that exists."""
         return next(path for path in (self.path, *self.path.parents) if path.exists())
 
-    def newest_state(self) -> dict[str, Any]:
+    def newest_state(self) -> TrainerState:
         """The trainer's state in the newest checkpoint whose manifest can be read. Other files are not verified."""
         for folder in reversed(step_folders(self.path).values()):
             with suppress(Damaged):
-                return read_manifest(folder)["state"]
-        return {}
+                return read_state(folder)
+        return TrainerState()
 
     def newest_whole_step(self) -> int:
         """The step of the newest checkpoint that is not damaged, or -1."""
@@ -225,12 +219,12 @@ class RunFolder:
             for folder in self.path.glob(f"{_UNFINISHED_PREFIX}*"):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def commit(self, step: int, state: dict[str, Any], best: Best | None) -> Path:
+    def commit(self, step: int, state: TrainerState) -> Path:
         """Turn the staged folder into `global_step_N`, once every rank has finished writing."""
         with self._mutex:
             staged, final = self._staged.pop(step), self.path / f"global_step_{step}"
             read_metadata(staged / "actor")  # every rank's file has arrived
-            write_manifest(staged, step, state)
+            write_manifest(staged, step, state.to_json())
             for path in [*staged.rglob("*"), staged]:
                 fsync(path)
             if final.exists() or final.is_symlink():
@@ -240,7 +234,7 @@ class RunFolder:
             fsync(self.path)
             self._damaged.discard(step)
             self._last_saved = step
-            self.write_tracker(step, best)
+            self.write_tracker(step, state.best)
             return final
 
     def write_tracker(self, step: int, best: Best | None) -> None:
@@ -259,25 +253,25 @@ class RunFolder:
     def prune(self, limit: int, best: Best | None, besides: Collection[int] = ()) -> None:
         """Remove the checkpoints that `pruning.py` finds surplus. The steps `besides` are kept, and do not count."""
         with self._mutex:
-            manifests = {step: each for step, each in self.prunable().items() if step not in besides}
-            automatic = [step for step, manifest in manifests.items() if is_automatic(manifest)]
-            for step in surplus_steps(manifests, automatic, limit, best and best.step):
+            states = {step: each for step, each in self.prunable().items() if step not in besides}
+            automatic = [step for step, state in states.items() if step in state.automatic_steps]
+            for step in surplus_steps(states, automatic, limit, best.step if best else None):
                 folder = self.path / f"global_step_{step}"
-                if reason := why_kept(folder, manifests[step]):
+                if reason := why_kept(folder, states[step]):
                     warn_once(f"{folder} is not pruned, since {reason}. Delete it when you no longer need that.")
                 else:  # renamed first, so that a kill leaves no half-removed checkpoint
                     shutil.rmtree(folder.rename(self.unfinished_path(step)), ignore_errors=True)
 
-    def prunable(self) -> dict[int, dict[str, Any]]:
-        """The manifests of the checkpoints that pruning may count and remove, by step."""
-        manifests = {}
+    def prunable(self) -> dict[int, TrainerState]:
+        """The states of the checkpoints that pruning may count and remove, by step."""
+        states = {}
         for step, folder in step_folders(self.path).items():
             # A step past the last save belongs to an earlier attempt, and must not pass for this run's newest.
             is_later = self._last_saved is not None and step > self._last_saved
             if step not in self._damaged and not folder.is_symlink() and not is_later:
                 with suppress(UserError, OSError):  # another trainer's, a later release's, or damaged
-                    manifests[step] = read_manifest(folder)
-        return manifests
+                    states[step] = read_state(folder)
+        return states
 
     def unfinished_path(self, step: int) -> Path:
         """A new name for a folder that is not a checkpoint, and that `discard_unfinished` removes."""

@@ -6,7 +6,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -16,7 +16,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
 from torch.distributed import ProcessGroup
-from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, MetadataIndex
 from torch.distributed.checkpoint.utils import _create_file_view
@@ -32,28 +31,25 @@ METADATA = ".metadata"
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is a normal way to run
 
 
-def start_save(state: Mapping[str, torch.Tensor], actor_folder: Path, group: ProcessGroup | None) -> Future[None]:
-    """Copy this rank's part to the CPU, then write it in the background. Training may go on at once.
+def start_save(state: Mapping[str, torch.Tensor], actor_folder: Path, group: ProcessGroup | None) -> Future[Any]:
+    """Copy this rank's part to the CPU, then write it in the background. Training may continue at once.
 
-    Every rank calls this, with a gloo group that nothing else uses meanwhile. If any rank fails, every rank's future
-    raises that rank's error: `OSError` with `ENOSPC` for a full disk.
+    Every rank calls this, with a gloo group that nothing else uses meanwhile. `finish_save` waits for the result.
     """
-    snapshot = _SnapshotPlanner(state)
-    # One thread: torch drops the errors of any further ones. No copy-ahead: it would touch the GPU from this thread.
-    writer = dcp.FileSystemWriter(actor_folder, sync_files=False, thread_count=1, per_thread_copy_ahead=0)
+    # One thread: torch drops the errors of any further ones. No copy-ahead: it would touch the GPU from that thread.
+    writer = _Writer(actor_folder, sync_files=False, thread_count=1, per_thread_copy_ahead=0)
     writer.fs = _DurableFileSystem()
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    saving: Any = dcp.async_save(
+        dict(state), storage_writer=writer, planner=planner, process_group=group, no_dist=group is None
+    )
+    return saving
 
-    def write() -> None:
-        try:
-            with _unwrap_rank_errors():
-                dcp.save({}, storage_writer=writer, planner=snapshot, process_group=group, no_dist=group is None)
-        finally:
-            snapshot.copies.clear()
 
-    pool = ThreadPoolExecutor(1, thread_name_prefix="save")
-    future = pool.submit(write)
-    pool.shutdown(wait=False)
-    return future
+def finish_save(saving: Future[Any]) -> None:
+    """Wait for a save. If any rank failed, every rank raises its error: `OSError` with `ENOSPC` for a full disk."""
+    with _unwrap_rank_errors():
+        saving.result()
 
 
 def load(state: Mapping[str, torch.Tensor], folder: Path, group: ProcessGroup | None) -> None:
@@ -145,25 +141,14 @@ def _unwrap_rank_errors() -> Iterator[None]:
         raise wrapper.failures[min(wrapper.failures)][0] from None
 
 
-class _SnapshotPlanner(dcp.DefaultSavePlanner):
-    """A save planner that holds CPU copies of this rank's shards.
-
-    It plans from the live tensors and writes from the copies, so the writing thread sees no DTensor and no device.
-    """
-
-    def __init__(self, state: Mapping[str, torch.Tensor]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.copies = {
-            name: local_part(tensor).to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, tensor in state.items()
-        }
-        self.plan = create_default_local_save_plan(dict(state), is_coordinator=False)
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        return self.plan
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return self.copies[write_item.index.fqn]
+class _Writer(dcp.FileSystemWriter):
+    def stage(self, state_dict: dict[str, Any], **_: Any) -> dict[str, Any]:
+        """Copy each shard to the host once. torch's own staging copies a DTensor twice, while the GPUs wait."""
+        staged = {}
+        for name, tensor in state_dict.items():
+            copy = local_part(tensor).to("cpu", copy=True, memory_format=torch.contiguous_format)
+            staged[name] = DTensor(copy, tensor._spec, requires_grad=False) if isinstance(tensor, DTensor) else copy
+        return staged
 
 
 class _HashingFile(io.BufferedWriter):

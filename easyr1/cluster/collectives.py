@@ -5,7 +5,6 @@ import time
 import torch
 import torch.distributed as dist
 
-from easyr1.config.checks import trained_models
 from easyr1.config.schema import Config
 from easyr1.messages import UserError
 
@@ -37,11 +36,11 @@ def groups_of(config: Config) -> dict[str, list[list[int]]]:
         return [ranks[start : start + width] for start in range(0, len(ranks), width)]
 
     groups = {"the learners": [learners]}
-    for role, model in (trained_models(config) | config.frozen_models).items():
+    for role, model in (config.trained_models | config.frozen_models).items():
         if 0 < (width := model.fsdp.fsdp_size) < len(learners):
             groups[f"the {role}'s shards"] = rows(learners, width)
             groups[f"the {role}'s replicas"] = [learners[first::width] for first in range(width)]
-    for role, trained in trained_models(config).items():
+    for role, trained in config.trained_models.items():
         groups[f"the {role}'s Ulysses"] = rows(learners, trained.ulysses_size)
     if config.generates:
         groups["tensor parallelism"] = rows(engines, config.worker.rollout.tensor_parallel_size)

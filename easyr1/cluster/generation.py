@@ -1,12 +1,12 @@
 """The driver's view of generation: all the engines as one."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from easyr1.cluster.executor import Executor, PendingCall, Remote
-from easyr1.cluster.services.engine import EngineService, RoundReport
+from easyr1.cluster.out_of_memory import phase
 from easyr1.config.schema import Config
-from easyr1.engines.protocol import Completion, EngineLoad, Request
+from easyr1.engines.protocol import Completion, Engine, EngineLoad, Request
 from easyr1.messages import UserError
 from easyr1.records import Metrics
 
@@ -14,6 +14,42 @@ _MAX_ROUND = 16  # passes in one remote call. A call costs about a millisecond, 
 _ROUNDS_PER_RESPONSE = 64  # the driver acts a round or two late, which should be a small part of a response
 _MIN_AGENT_ROUND = 4  # an agent is waiting for what has finished
 _TAIL_SHARE = 0.1  # a pass is in the tail if it decodes at most this share of the most responses that ran at once
+
+
+class RoundReport(NamedTuple):
+    """What an engine did in one round of passes."""
+
+    completions: list[Completion]
+    passes: list[EngineLoad]  # its load before each forward pass
+    load: EngineLoad  # and after the last
+
+
+class EngineService:
+    """A rank's engine, which the driver steps. This is the only part of this module that runs on the workers."""
+
+    uses_learner_group = False  # so after an error here, the learners can still save
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def advance(self, new_requests: list[Request], min_passes: int, max_passes: int) -> RoundReport:
+        """Submit the requests, and run one round: up to `max_passes`, but only `min_passes` once one has finished.
+
+        It counts passes and not time, so that tensor-parallel ranks stay in step, and a run repeats exactly.
+        """
+        completions: list[Completion] = []
+        passes: list[EngineLoad] = []
+        with phase("generation"):
+            for request in new_requests:
+                self.engine.submit(request)
+            while self.engine.busy and len(passes) < (min_passes if completions else max_passes):
+                passes.append(self.engine.load)
+                completions += self.engine.step()
+        return RoundReport(completions, passes, self.engine.load)
+
+    def abort(self, request_ids: list[int] | None) -> RoundReport:
+        """Stop these requests, or all. The completions hold what they had sampled."""
+        return RoundReport(self.engine.abort(request_ids), [], self.engine.load)
 
 
 class Engines:

@@ -12,10 +12,9 @@ import torch.distributed as dist
 from easyr1.cluster.executor import Executor, PendingCall, Result
 from easyr1.cluster.machine import LOOPBACK, claim_device, init_process_group, open_rendezvous
 from easyr1.cluster.worker import Worker, WorkerSpec
-from easyr1.config.checks import trained_models
 from easyr1.config.schema import Config
 from easyr1.engines.registry import engine_type
-from easyr1.learner.sharding import needs_fsdp
+from easyr1.learner.spec import actor_spec
 from easyr1.records import LocalPixels, Pixels
 
 
@@ -69,7 +68,6 @@ class InProcessExecutor(Executor):
 
 def _needs_process_group(config: Config) -> bool:
     """FSDP needs one even on a single rank, and so do some engines."""
-    models = [model.fsdp for model in trained_models(config).values()]
-    models += [model.fsdp for model in config.frozen_models.values()]
+    models = (config.trained_models | config.frozen_models).values()
     for_engine = config.generates and engine_type(config).needs_process_group
-    return for_engine or any(needs_fsdp(config, fsdp) for fsdp in models)
+    return for_engine or any(actor_spec(config).needs_fsdp(model.fsdp) for model in models)

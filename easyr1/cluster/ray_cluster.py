@@ -4,18 +4,14 @@ import logging
 import os
 import secrets
 import signal
-import site
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from easyr1.cluster.local_ray import local_cluster
 from easyr1.cluster.machine import LOOPBACK
-from easyr1.cluster.reaper import reaping
 from easyr1.config.schema import Config
 from easyr1.messages import UserError, warn_once
 
@@ -37,6 +33,8 @@ def connected(config: Config) -> Iterator[None]:
     else:
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
+        if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # or Ray would write one into the daemons' home
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     import ray
 
     if ray.is_initialized():
@@ -44,14 +42,14 @@ def connected(config: Config) -> Iterator[None]:
         return
     ray._config.initialize("")  # read RAY_AUTH_MODE again, in case the calling program has imported Ray already
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    with tempfile.TemporaryDirectory(prefix="easyr1-ray-", dir="/tmp") as scratch, ExitStack() as cleanup:
+    with ExitStack() as cleanup:
         try:
             if joins:
                 _join(config)
             else:
-                others = set(psutil.Process().children())
-                _start(config, Path(scratch))
-                cleanup.enter_context(reaping(set(psutil.Process().children()) - others))
+                address = cleanup.enter_context(local_cluster(config.world_size, LOOPBACK))
+                home = {"env_vars": {"HOME": str(Path.home())}}  # the daemons have another
+                ray.init(address, logging_level=logging.ERROR, runtime_env=home, _node_ip_address=LOOPBACK)
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit without saving
             yield
@@ -77,35 +75,6 @@ def _join(config: Config) -> None:
             "--head` here and `ray start --address=HEAD:6379` on the other machines, or set RAY_ADDRESS. "
             "Each needs the same RAY_AUTH_MODE and RAY_AUTH_TOKEN as this command."
         ) from error
-
-
-def _start(config: Config, scratch: Path) -> None:
-    import ray
-
-    # Even with usage statistics off, Ray asks the clouds' metadata addresses where it runs, unless it finds this file
-    # in its home. So its daemons get a home of their own, and the workers the real one.
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-    home = str(Path.home())
-    os.environ["HOME"] = str(scratch)
-    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-    if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # or Ray would write one into the home that the workers lack
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    # A socket's path has at most 107 bytes, and Ray adds 68 to TMPDIR. So it reaches that folder through a short link.
-    temporary = scratch / "tmp"
-    temporary.symlink_to(os.path.abspath(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()))
-    os.makedirs(temporary.readlink(), exist_ok=True)
-    try:
-        ray.init(
-            address="local",
-            num_cpus=config.world_size,  # Ray starts an idle process for each
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": home}},
-            _node_ip_address=LOOPBACK,
-            _temp_dir=str(temporary / "ray"),
-        )
-    finally:
-        os.environ["HOME"] = home
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 
-from easyr1.cluster.decoders import Decoders
+from easyr1.cluster.decoding import Decoders
 from easyr1.cluster.executor import Executor, Remote, WorkerLost
 from easyr1.cluster.generation import Engines
 from easyr1.cluster.machine import Rendezvous

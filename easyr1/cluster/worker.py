@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 
 from easyr1.checkpoint.run_folder import require_shared
+from easyr1.cluster.decoding import DecoderService, PixelStore
+from easyr1.cluster.generation import EngineService
 from easyr1.cluster.machine import require_media
 from easyr1.cluster.out_of_memory import phase
 from easyr1.cluster.services.checkpoint import CheckpointService
-from easyr1.cluster.services.decoder import DecoderService, PixelStore
-from easyr1.cluster.services.engine import EngineService
 from easyr1.cluster.services.learner import LearnerService
 from easyr1.cluster.services.stored_weights import StoredWeights
 from easyr1.cluster.services.weight_transfer import ColocatedWeightSync, WeightReceiver, WeightSender
@@ -67,7 +67,7 @@ class Worker:
                     engine.sleep()
                 wait_while_others_load()  # an engine may have downloaded the model
                 learner = LearnerService(config, prompt_format, device, spec.losses)
-                services += [learner, CheckpointService(learner.models)]
+                services += [learner, CheckpointService(learner.models, not config.trainer.save_model_only)]
                 if has_engine:
                     engine = engine or kind.create(config, prompt_format, device, learner.actor.as_colocated_actor())
                     learner.colocated_engine = engine

@@ -1,5 +1,6 @@
 """The driver's view of the workers: all ranks as one. Trunks are split by cost, and results come back in order."""
 
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,10 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from easyr1.cluster.decoders import Decoders
+from easyr1.cluster.decoding import Decoders
 from easyr1.cluster.executor import Executor, Remote
 from easyr1.cluster.generation import Engines
-from easyr1.cluster.partition import balanced_partitions
 from easyr1.cluster.services.checkpoint import CheckpointService
 from easyr1.cluster.services.learner import LearnerService
 from easyr1.cluster.services.stored_weights import StoredWeights
@@ -34,6 +34,8 @@ class Workers:
         self.learners, self.checkpoints = Remote(executor, LearnerService), Remote(executor, CheckpointService)
         self.engines = Engines(config, engine_executor or executor)
         self.decoders = Decoders(config, engine_executor or executor)
+        self._ulysses_sizes = {role: model.ulysses_size for role, model in config.trained_models.items()}
+        self._weight_sync = Remote(executor, ColocatedWeightSync)
         self.version = 0  # the actor's optimizer steps since these workers started
         self.updates = 0  # those of the actor and the critic together
         self._engines_are_current = False
@@ -42,7 +44,7 @@ class Workers:
         """Have the engines ready to generate, with the actor's weights. Call it before every generation."""
         self.engines.version = self.version
         if not self._engines_are_current:
-            Remote(self.executor, ColocatedWeightSync).all(ColocatedWeightSync.update_weights, self.version)
+            self._weight_sync.all(ColocatedWeightSync.update_weights, self.version)
             self._engines_are_current = True
 
     def compute_log_probs(self, trunks: list[Trunk], model: ScoringModel) -> list[TokenScores[np.ndarray]]:
@@ -76,7 +78,7 @@ class Workers:
             if model == "actor":
                 self.version += 1
 
-        results = by_rank[:: self._ulysses_size(model)]  # the ranks of a Ulysses group all report the same
+        results = by_rank[:: self._ulysses_sizes[model]]  # the ranks of a Ulysses group all report the same
         metrics: dict[str, float] = defaultdict(float)
         for result in results:
             for name, value in result.metrics.items():
@@ -96,12 +98,9 @@ class Workers:
         The learners run next, so this also notes that the engines will need waking.
         """
         self._engines_are_current = False  # they sleep while the learners run, and lose their weights
-        width = self._ulysses_size(model)
+        width = self._ulysses_sizes[model]
         partitions = balanced_partitions([trunk.tokens for trunk in trunks], self.executor.size // width)
         return [[trunks[index] for index in partitions[rank // width]] for rank in range(self.executor.size)]
-
-    def _ulysses_size(self, model: TrainedModel) -> int:
-        return (self.config.worker.critic if model == "critic" else self.config.worker.actor).ulysses_size
 
     def fast_paths(self) -> FastPaths:
         """The actor's fast paths. All ranks have the same."""
@@ -157,3 +156,17 @@ def _in_branch_order(trunks: list[Trunk], shares: list[list[Trunk]], results: Se
         for branch, value in zip(branches_of(share), values, strict=True):
             by_branch.setdefault(branch, value)
     return [by_branch[branch] for branch in branches_of(trunks)]
+
+
+def balanced_partitions(costs: Sequence[float], count: int) -> list[list[int]]:
+    """Split the items' indices into `count` sorted lists of about equal cost.
+
+    It is greedy: the costliest item goes first, to the lightest partition.
+    """
+    loads = [(0.0, partition) for partition in range(count)]  # a heap
+    partitions: list[list[int]] = [[] for _ in range(count)]
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, lightest = loads[0]
+        heapq.heapreplace(loads, (load + costs[index], lightest))
+        partitions[lightest].append(index)
+    return [sorted(indices) for indices in partitions]

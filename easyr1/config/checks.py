@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from easyr1.config.credentials import HIDDEN
 from easyr1.config.engine_kwargs import refused_engine_kwargs
 from easyr1.config.fields import leaves
-from easyr1.config.schema import CRITIC_ESTIMATORS, ESTIMATORS, LOSSES, Config, TrainedModelConfig
+from easyr1.config.schema import ESTIMATORS, LOSSES, Config, TrainedModelConfig
 from easyr1.config.sets import SETS_KEYS, sets_of
 
 NEED_A_GROUP = ("grpo", "dr_grpo", "grpo_passk", "rloo", "ema_grpo", "multi_step_grpo")
@@ -20,20 +20,20 @@ def missing_values(config: Config) -> Iterator[str]:
         yield "data.val_files: is empty, but trainer.val_only needs something to validate on."
     if not config.worker.actor.model.model_path:
         yield "worker.actor.model.model_path: is empty. Name a model's folder or Hub id."
-    if config.uses_teacher and not config.worker.teacher.model_path:
-        yield "worker.teacher.model_path: is empty, but algorithm.method=distill learns from it. Name a model."
+    if config.needs.teacher and not config.worker.teacher.model_path:
+        yield f"worker.teacher.model_path: is empty, but algorithm.method={config.method.name} needs it. Name a model."
     if not config.worker.reward.is_set and not config.worker.agent.enabled:
         yield from _missing_rewards(config)
 
 
 def _missing_rewards(config: Config) -> Iterator[str]:
     """Without a reward for the whole run, every set that is scored needs its own."""
-    needed = config.learns_from_reward or (config.uses_teacher and config.algorithm.online_filtering)
+    needed = config.needs.reward or config.algorithm.online_filtering
     if needed and not any(map(config.scores, SETS_KEYS)):
         yield "worker.reward.reward_function: is empty. Name one as file.py:function."
         return
     for sets_key in SETS_KEYS:
-        is_used = sets_key == "val_files" or (config.trains_on_samples and not config.trainer.val_only)
+        is_used = sets_key == "val_files" or (config.needs.rollouts and not config.trainer.val_only)
         if is_used and (needed or config.scores(sets_key)):
             for settings in sets_of(config, sets_key):
                 if settings.tables and not settings.reward.is_set:
@@ -59,9 +59,10 @@ def contradictions(config: Config) -> Iterator[str]:
     longest = data.max_prompt_length + longest_response(config)
     if rollout.max_model_len and rollout.max_model_len < longest:
         yield f"worker.rollout.max_model_len: a prompt and its response take up to {longest} tokens. Raise or unset it."
-    for role, settings in trained_models(config).items():
+    for role, settings in config.trained_models.items():
         yield from _model_contradictions(f"worker.{role}", settings)
-    yield from _agent_contradictions(config)
+    if config.worker.agent.environment and config.worker.agent.workflow:
+        yield "worker.agent.environment and worker.agent.workflow are both set. An agent is one or the other."
     yield from refused_engine_kwargs(config)
     if not config.trainer.val_only:
         yield from _training_contradictions(config)
@@ -79,19 +80,12 @@ def _set_contradictions(config: Config) -> Iterator[str]:
             errors += [f"data.min_pixels ({data.min_pixels}) is above data.max_pixels ({data.max_pixels}). Lower it."]
         if reward.functions and (reward.reward_function or reward.reward_function_kwargs):
             errors += ["worker.reward.functions is set, so reward_function and its kwargs belong in an entry of it."]
-        if reward.normalize and config.learns_from_reward and config.algorithm.adv_estimator not in NEED_A_GROUP:
+        if reward.normalize and config.needs.reward and config.algorithm.adv_estimator not in NEED_A_GROUP:
             errors += ["worker.reward.normalize: it needs an estimator that compares a group's rewards, such as grpo."]
         if reward.normalize and not reward.functions:
             errors += ["worker.reward.normalize: there are no worker.reward.functions to normalise. Unset it."]
         yield from (prefix + error for error in errors if error not in said)
         said.update(errors)
-
-
-def trained_models(config: Config) -> dict[str, TrainedModelConfig]:
-    """The settings of the actor, and of the critic if the run has one, by section name."""
-    if config.uses_critic:
-        return {"actor": config.worker.actor, "critic": config.worker.critic}
-    return {"actor": config.worker.actor}
 
 
 def _model_contradictions(section: str, settings: TrainedModelConfig) -> Iterator[str]:
@@ -112,57 +106,10 @@ def _model_contradictions(section: str, settings: TrainedModelConfig) -> Iterato
         yield f"{section}.optim.vision_lr follows the schedule of lr, which is 0. Use model.freeze_parameters for that."
 
 
-def _webrl_contradictions(config: Config) -> Iterator[str]:
-    algorithm = config.algorithm
-    for key, clashes in (
-        ("worker.actor.loss_type", config.worker.actor.loss_type != "default"),
-        ("worker.actor.loss_avg_mode", config.worker.actor.loss_avg_mode != "seq"),
-        ("algorithm.importance_correction", algorithm.importance_correction),
-        ("algorithm.ratio_mask_low", algorithm.ratio_mask_low),
-        ("algorithm.ratio_mask_high", algorithm.ratio_mask_high),
-        ("algorithm.mask_truncated", algorithm.mask_truncated),
-        ("algorithm.old_log_probs", algorithm.old_log_probs == "engine"),
-        ("algorithm.partial_rollout.enable", algorithm.partial_rollout.enable),
-        ("worker.hybrid_engine", not config.worker.hybrid_engine),
-    ):
-        if clashes:
-            yield f"{key}: webrl has a loss of its own, without ratios, and its phases do not overlap. Unset this key."
-    if algorithm.online_filtering and algorithm.webrl.proposer:
-        yield "algorithm.online_filtering: it drops the failed tasks, which algorithm.webrl.proposer needs. Unset one."
-    for name in ("replay", "value"):
-        if getattr(algorithm.webrl, f"{name}_low") > getattr(algorithm.webrl, f"{name}_high"):
-            yield f"algorithm.webrl.{name}_low is above algorithm.webrl.{name}_high, so nothing would be kept."
-
-
-def _distillation_contradictions(config: Config) -> Iterator[str]:
-    algorithm = config.algorithm
-    for key, clashes in (
-        ("algorithm.adv_estimator", algorithm.adv_estimator in CRITIC_ESTIMATORS),
-        ("algorithm.rlsd.enable", algorithm.rlsd.enable),
-        ("algorithm.sdar.enable", algorithm.sdar.enable),
-        ("algorithm.skip_tied.enable", algorithm.skip_tied.enable),
-    ):
-        if clashes:
-            yield f"{key}: algorithm.method=distill has no critic and no hint, and learns from ties too. Unset it."
-
-
-def _agent_contradictions(config: Config) -> Iterator[str]:
-    agent, teachers = config.worker.agent, {"rlsd": config.algorithm.rlsd, "sdar": config.algorithm.sdar}
-    if agent.environment and agent.workflow:
-        yield "worker.agent.environment and worker.agent.workflow are both set. An agent is one or the other."
-    if all(teacher.enable for teacher in teachers.values()):
-        yield "algorithm.rlsd.enable and algorithm.sdar.enable are both true. Choose one."
-    for name, teacher in teachers.items():
-        if teacher.enable and not (teacher.skills_dir or teacher.hint_template):
-            yield f"algorithm.{name}: the teacher has no hint. Set its skills_dir or its hint_template."
-        if teacher.enable and config.uses_critic:
-            yield f"algorithm.{name}.enable: it works with estimators that need no critic, such as multi_step_grpo."
-
-
 def _training_contradictions(config: Config) -> Iterator[str]:
     algorithm, rollout = config.algorithm, config.worker.rollout
     prompts = config.data.rollout_batch_size
-    for role, settings in trained_models(config).items():
+    for role, settings in config.trained_models.items():
         if prompts % settings.global_batch_size:
             yield (
                 f"data.rollout_batch_size ({prompts}) is not a multiple of worker.{role}.global_batch_size "
@@ -170,17 +117,14 @@ def _training_contradictions(config: Config) -> Iterator[str]:
             )
     if config.trainer.early_stopping_patience and (config.trainer.val_freq <= 0 or not config.data.val_files):
         yield "trainer.early_stopping_patience: it counts validations. Set data.val_files and trainer.val_freq."
-    if not config.trains_on_samples:
+    yield from config.method.contradictions(config)
+    if not config.needs.rollouts:
         return
-    if config.uses_teacher:
-        yield from _distillation_contradictions(config)
     if algorithm.mask_truncated and rollout.ignore_eos:
         yield "algorithm.mask_truncated: with worker.rollout.ignore_eos every response is cut off. Unset one."
     if config.data.train_batch_size and not config.trainer.max_steps:
         yield "trainer.max_steps: set it, since with data.train_batch_size an epoch has no fixed number of steps."
-    if algorithm.adv_estimator == "webrl":
-        yield from _webrl_contradictions(config)
-    if rollout.n < 2 and algorithm.adv_estimator in NEED_A_GROUP and config.learns_from_reward:
+    if rollout.n < 2 and algorithm.adv_estimator in NEED_A_GROUP and config.needs.reward:
         yield (
             f"worker.rollout.n: algorithm.adv_estimator={algorithm.adv_estimator} compares the responses to one "
             "prompt. Set it to 2 or more."
@@ -196,15 +140,13 @@ def _training_contradictions(config: Config) -> Iterator[str]:
         )
     if algorithm.partial_rollout.enable and config.worker.agent.enabled:
         yield "algorithm.partial_rollout.enable: an agent's environment cannot be paused and saved. Unset it."
-    if (
-        algorithm.partial_rollout.enable
-        and algorithm.partial_rollout.oversampling > algorithm.partial_rollout.max_age + 1
-    ):
+    partial = algorithm.partial_rollout
+    if partial.enable and partial.oversampling > partial.max_age + 1:
         yield (
             "algorithm.partial_rollout.oversampling: with more than max_age + 1 batches in flight, some would always "
             "grow too old to train on. Lower it, or raise algorithm.partial_rollout.max_age."
         )
-    has_other_baseline = config.uses_critic or algorithm.adv_estimator in ("remax", "reinforce_plus_plus")
+    has_other_baseline = config.needs.critic or algorithm.adv_estimator in ("remax", "reinforce_plus_plus")
     if algorithm.skip_tied.enable and (rollout.n < 2 or has_other_baseline):
         yield (
             "algorithm.skip_tied.enable: a tie is of no use only where responses are compared with each other. Unset "
@@ -219,7 +161,7 @@ def longest_response(config: Config) -> int:
 
 def rank_contradictions(config: Config) -> Iterator[str]:
     """An error for each parallel size that does not divide the number of workers."""
-    worker, learners, trained = config.worker, config.learner_ranks, trained_models(config).items()
+    worker, learners, trained = config.worker, config.learner_ranks, config.trained_models.items()
     unit = "CPU workers" if config.trainer.device == "cpu" else "GPUs"
     count = f"{config.world_size} {unit} (trainer.nnodes x trainer.n_gpus_per_node)"
     if learners < 1:

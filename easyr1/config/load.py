@@ -109,7 +109,7 @@ def _leave_copied_run(config: Config, layers: list[ConfigLayer]) -> None:
     """
     trainer = config.trainer
     for layer in layers:
-        copied = layer.values.get("trainer")
+        copied: Any = layer.values.get("trainer")
         is_record = isinstance(copied, dict) and "synchronizer" in layer.values and "ray_timeline" in copied
         if is_record and trainer.save_checkpoint_path and copied.get("save_checkpoint_path") == config.run_folder:
             record = Path(config.run_folder) / CONFIG_FILE

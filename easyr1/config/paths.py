@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from easyr1.config.schema import ESTIMATORS, LOSSES, Config
+from easyr1.config.fields import leaves, set_key
+from easyr1.config.schema import Config
 from easyr1.config.sets import SETS_KEYS, entries_of
 from easyr1.messages import warn_once
 from easyr1.plugins import split_spec
@@ -64,8 +65,7 @@ def locate_files(config: Config, yaml_folder_of: Callable[[str], Path]) -> list[
             return path
         return str(Path(require(key, path)).absolute())
 
-    data, actor, webrl = config.data, config.worker.actor, config.algorithm.webrl
-    webrl.replay_files = [require("algorithm.webrl.replay_files", entry) for entry in webrl.replay_files if entry]
+    data = config.data
     for sets_key in SETS_KEYS:
         key, sets = f"data.{sets_key}", getattr(data, sets_key)
         if isinstance(sets, dict):
@@ -75,35 +75,15 @@ def locate_files(config: Config, yaml_folder_of: Callable[[str], Path]) -> list[
     for prefix, entry in entries_of(config):
         if "path" in entry:
             entry["path"] = [table(f"{prefix}.path", spec) for spec in entry["path"] if spec]
-        locators = {"image_dir": require, "format_prompt": require, "row_transform": function}
-        for name, locator in (locators | {"reward_function": function}).items():
+        own = {"image_dir": require, "format_prompt": require, "row_transform": function, "reward_function": function}
+        for name, locator in own.items():
             if entry.get(name):
                 entry[name] = locator(f"{prefix}.{name}", entry[name])
-    for prefix, section, name, locate in (
-        ("data", data, "image_dir", require),
-        ("data", data, "format_prompt", require),
-        ("data", data, "override_chat_template", require),
-        ("data", data, "row_transform", function),
-        ("algorithm", config.algorithm, "adv_estimator", function),
-        ("worker.actor", actor, "loss_type", function),
-        ("worker.actor.model", actor.model, "model_path", model),
-        ("worker.actor.model", actor.model, "tokenizer_path", model),
-        ("worker.critic.model", config.worker.critic.model, "model_path", model),
-        ("worker.critic.model", config.worker.critic.model, "tokenizer_path", model),
-        ("worker.teacher", config.worker.teacher, "model_path", model),
-        ("algorithm.webrl", webrl, "proposer", function),
-        ("worker.reward", config.worker.reward, "reward_function", function),
-        ("worker.agent", config.worker.agent, "environment", function),
-        ("worker.agent", config.worker.agent, "workflow", function),
-        *(
-            (f"algorithm.{method}", getattr(config.algorithm, method), name, require)
-            for method in ("rlsd", "sdar")
-            for name in ("skills_dir", "hint_template")
-        ),
-        ("trainer", config.trainer, "load_checkpoint_path", require),
-    ):
-        value = getattr(section, name)
-        built_in = name in ("adv_estimator", "loss_type") and (value in ESTIMATORS + LOSSES or ".py" not in value)
-        if value and not built_in:
-            setattr(section, name, locate(f"{prefix}.{name}", value))
+    locators = {"script": function, "files": require, "folder": require, "model": model}
+    for key, field, value in leaves(config):
+        locate = locators.get(field.metadata["names"])
+        is_built_in = field.name in ("adv_estimator", "loss_type") and ".py" not in value
+        if locate and value and not is_built_in:
+            located = [locate(key, each) for each in value if each] if isinstance(value, list) else locate(key, value)
+            set_key(config, key, located)
     return missing

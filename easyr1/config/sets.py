@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from easyr1.config.schema import Config, DataConfig, RewardConfig, key
+from easyr1.config.declarations import RECORDED, key
+from easyr1.config.schema import Config, DataConfig, RewardConfig
 from easyr1.config.validation import fill
 
 SetsKey = Literal["train_files", "val_files"]
@@ -37,8 +38,8 @@ _DATA_KEYS += ["video_fps", "video_max_frames", "video_max_tokens"]
 class _EntryKeys:
     """The keys that only an entry has."""
 
-    path: list[str] = key([], "A set's tables.")
-    weight: float = key(1.0, "Its share, relative to the others'.", ge=0)
+    path: list[str] = key([], "A set's tables.", RECORDED)
+    weight: float = key(1.0, "Its share, relative to the others'.", RECORDED, ge=0)
 
 
 class SetSettings(NamedTuple):

@@ -10,18 +10,17 @@ import functools
 import math
 import types
 import typing
-import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Union
 
-from pydantic import BeforeValidator, Field, StrictBool, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
+from easyr1.config.declarations import BOUNDS
 from easyr1.config.fields import leaves
 from easyr1.config.other_names import advice_for
-from easyr1.config.schema import BOUNDS, ESTIMATORS, LOSSES, Config
+from easyr1.config.schema import ESTIMATORS, LOSSES, Config
 
 _DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
 _COMMA_SEPARATED = ("logger", "target_modules")
 _BUILT_IN = {"adv_estimator": ESTIMATORS, "loss_type": LOSSES}  # any other value is a path, and stays as typed
@@ -69,8 +68,8 @@ def _validate(field: dataclasses.Field[Any], value: Any, default: Any) -> Any:
         return default
     if field.name in _COMMA_SEPARATED and isinstance(value, str):
         value = [part.strip() for part in value.split(",")]
-    if _normalized(value) in _BUILT_IN.get(field.name, ()):
-        value = _normalized(value)
+    if (name := str(value).strip().lower()) in _BUILT_IN.get(field.name, ()):
+        value = name
     return _validator(field, may_be_unset=default is None).validate_python(value)
 
 
@@ -108,7 +107,7 @@ def _lenient(annotation: Any, bounds: dict[str, Any]) -> Any:
         name = Annotated[str, BeforeValidator(lambda given: str(given))]
         return types.GenericAlias(dict, (name, _lenient(arguments[1], bounds)))
     scalars = {
-        bool: Annotated[StrictBool, BeforeValidator(lambda value: _BOOLEANS.get(_normalized(value)))],
+        bool: bool,
         int: Annotated[int, Field(**bounds), BeforeValidator(_read_integer)],
         float: Annotated[float, Field(**bounds), BeforeValidator(_read_float)],
         str: Annotated[str, BeforeValidator(_read_text)],
@@ -118,13 +117,8 @@ def _lenient(annotation: Any, bounds: dict[str, Any]) -> Any:
     return scalars[annotation]
 
 
-def _normalized(value: Any) -> str:
-    """The value's text in lower case, with full-width letters as plain ones."""
-    return unicodedata.normalize("NFKC", str(value)).strip().lower()
-
-
 def _read_choice(value: Any) -> str:
-    name = _normalized(value).removeprefix("torch.")
+    name = str(value).strip().lower().removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
 
 

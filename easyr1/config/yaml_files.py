@@ -11,9 +11,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from easyr1.config.fields import leaves
 from easyr1.config.other_names import RENAMED
-from easyr1.config.schema import Config, Sets, TrainerConfig
+from easyr1.config.schema import Config, Sets
 from easyr1.files import decode_text
-from easyr1.messages import UserError, warn_once
+from easyr1.messages import UserError
 
 _SYNTAX_HINT = (
     "Check the indentation and quotes there and on the line before. A key needs a plain colon and a space after it. "
@@ -23,7 +23,6 @@ _SINGLE_TEXT_KEYS = {key for key, field, _ in leaves(Config()) if field.type in 
 _TEXT_LIST_KEYS = {key for key, field, _ in leaves(Config()) if field.type in (list[str], Sets)}
 _TEXT_KEYS = _SINGLE_TEXT_KEYS | _TEXT_LIST_KEYS
 _TEXT_KEYS |= {old for old, new in RENAMED.items() if new in _TEXT_KEYS}
-_RUN_FOLDER_KEYS = ("project_name", "experiment_name", "save_checkpoint_path")
 
 
 def read_yaml_file(path: Path) -> dict[str, Any]:
@@ -46,9 +45,7 @@ def read_yaml_file(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold sections such as data, worker and trainer, but it is a list.")
     if tree := yaml.compose(text, yaml.SafeLoader):
-        as_typed = _with_text_as_typed(values, tree)
-        _warn_of_renamed_folder(values, as_typed)
-        values = as_typed
+        values = _with_text_as_typed(values, tree)
     return {str(name): value for name, value in values.items()}
 
 
@@ -92,20 +89,3 @@ def _with_text_as_typed(value: Any, node: yaml.Node, key: str = "") -> Any:
         return [_with_text_as_typed(item, child, key) for item, child in zip(value, node.value, strict=True)]
     is_switch = isinstance(value, bool) and key.rpartition(".")[2] not in ("project_name", "experiment_name")
     return node.value if is_text and isinstance(value, int | float) and not is_switch else value
-
-
-def _warn_of_renamed_folder(parsed: dict[Any, Any], as_typed: dict[str, Any]) -> None:
-    """Warn if a run exists under the parsed name, such as `1e-05` for `1e-5`, which is where version 0.1 put it."""
-    if not isinstance(parsed.get("trainer"), dict):
-        return
-    old, new = _run_folder(parsed["trainer"]), _run_folder(as_typed["trainer"])
-    if old != new and any(Path(old).glob("global_step_*")) and not any(Path(new).glob("global_step_*")):
-        warn_once(
-            f"The run folder is {new}, as typed. {old} holds a run that this config may have begun. To resume that, "
-            f"set trainer.save_checkpoint_path={old}."
-        )
-
-
-def _run_folder(trainer: dict[str, Any]) -> str:
-    names = {key: trainer[key] for key in _RUN_FOLDER_KEYS if trainer.get(key)}
-    return str(Config(trainer=TrainerConfig(**names)).run_folder)

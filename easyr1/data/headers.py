@@ -1,10 +1,10 @@
-"""Finds media and reads their headers, in parallel where that helps, and remembers them between runs."""
+"""Finds media and reads their headers, in parallel, and remembers them between runs."""
 
 import filecmp
+import itertools
 import json
 import os
 import stat
-import time
 import unicodedata
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +19,6 @@ from easyr1.data.media_cells import MediaEntry, PathOrBlob
 from easyr1.files import stamp
 from easyr1.messages import UserError, warn_once
 from easyr1.records import Size
-
-_SLOW_SECONDS = 0.001
-_ENTRY_LENGTH = 10  # a `stamp` and a `_probe`. Version 0.1's entries have 8 values, and are read again.
 
 
 class Header(NamedTuple):
@@ -64,24 +61,12 @@ class HeaderReader:
             self._known = {}
 
     def read(self, wanted: Iterable[HeaderRequest]) -> dict[HeaderRequest, Header | BadRow]:
-        """Each request's header, or its error.
-
-        It switches to threads once reads prove slow, as with video or a network disk. On quick reads, threads would
-        only contend for the GIL.
-        """
+        """Each request's header, or its error. Threads hide the wait for a network disk or a video's demuxer."""
         distinct = list(dict.fromkeys(wanted))
-        headers = {}
-        slow = 0
-        for request in distinct:
-            start = time.monotonic()
-            headers[request] = self._header(request)
-            if time.monotonic() - start >= _SLOW_SECONDS:
-                slow += 1
-            if slow > max(4, len(headers) / 4):
-                break
-        rest = distinct[len(headers) :]
+        shares = [distinct[first :: self._threads] for first in range(self._threads)]
         with ThreadPoolExecutor(self._threads) as pool:
-            return headers | dict(zip(rest, pool.map(self._header, rest), strict=True))
+            read = pool.map(lambda share: [(request, self._header(request)) for request in share], shares)
+            return dict(itertools.chain.from_iterable(read))
 
     def save(self) -> None:
         if self._changed:
@@ -97,7 +82,7 @@ class HeaderReader:
             return error
         key = f"{request.is_video:d}:{blob.start}:{blob.length}:{blob.path}"
         entry = self._known.get(key)
-        if not entry or entry[:3] != stamp(status) or len(entry) != _ENTRY_LENGTH:
+        if not entry or entry[:3] != stamp(status):
             try:
                 entry = [*stamp(status), *_probe(blob, request.is_video)]
             except Exception as error:  # decoders raise all kinds on damaged files

@@ -66,22 +66,22 @@ class RowOrder:
         epoch, index = divmod(place, len(part))
         return part[int(_epoch_order(len(part), seed, epoch)[index]) if self.shuffle else index]
 
-    def state_dict(self) -> dict[str, Any]:
+    def stored_periods(self) -> list[dict[str, Any]] | None:
+        """A mixture's periods as JSON, or None for a single set."""
         if "" in self.parts:
-            return {}
-        periods = [
+            return None
+        return [
             period._asdict() | {"weights": {name: str(weight) for name, weight in period.weights.items()}}
             for period in self.periods
         ]
-        return {"mixture": periods}
 
-    def load_state_dict(self, state: dict[str, Any], position: int) -> None:
-        """`position` is the next draw. With other weights, each set goes on from the row that it had reached."""
-        if "mixture" not in state:
+    def restore(self, periods: list[dict[str, Any]] | None, position: int) -> None:
+        """`position` is the next draw. With other weights, each set continues from the row that it had reached."""
+        if periods is None:
             return
         self.periods = [
-            Period(**stored | {"weights": {name: Fraction(weight) for name, weight in stored["weights"].items()}})
-            for stored in state["mixture"]
+            Period(**stored)._replace(weights={name: Fraction(weight) for name, weight in stored["weights"].items()})
+            for stored in periods
         ]
         last = self.periods[-1]
         if last.weights != self.weights:

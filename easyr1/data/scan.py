@@ -97,8 +97,8 @@ class Scanner:
     def __init__(self, config: Config, settings: SetSettings, prompt_format: PromptFormat, sets_key: SetsKey) -> None:
         self._data = data = settings.data
         self._settings, self._for_validation = settings, sets_key == "val_files"
-        has_reward = config.learns_from_reward or config.scores(sets_key)
-        is_scored = has_reward and (config.trains_on_samples or self._for_validation)
+        has_reward = config.needs.reward or config.scores(sets_key)
+        is_scored = has_reward and (config.needs.rollouts or self._for_validation)
         self._limit_images = config.worker.rollout.limit_images
         self._for_agent = config.worker.agent.enabled and is_scored
         self._keys = [data.prompt_key, data.answer_key, data.image_key, data.video_key]
@@ -109,7 +109,7 @@ class Scanner:
         if data.row_transform:
             self._transform = Plugin.read(data.row_transform, "data.row_transform").load()
         responses: Responses = "unused"
-        if not config.trains_on_samples:  # a validation that generates can do without
+        if not config.needs.rollouts:  # a validation that generates can do without
             responses = "optional" if is_scored else "required"
             self._keys.append(data.response_key)
             stop_ids = end_of_sequence_ids(config.worker.actor.model, prompt_format.tokenizer)
@@ -142,7 +142,7 @@ class Scanner:
 
     def _scan_table(self, table: Table, files: dict[Path, str], result: ScanResult) -> None:
         data = self._data
-        cache_file = cache_path("headers", f"{name_for((table.identity, data.image_dir))}.json")
+        cache_file = cache_path("headers-2", f"{name_for((table.identity, data.image_dir))}.json")
         reader = HeaderReader(cache_file, data.image_dir, data.filter_overlong_prompts_workers)
         columns: dict[str, None] = {}
         rows_before = result.rows

@@ -131,6 +131,7 @@ def _guarded_names(tree: nodes.Template) -> Iterator[str]:
 
 
 def _fields_of_row(tree: nodes.Template) -> Iterator[str]:
-    for node in (*tree.find_all(nodes.Getattr), *tree.find_all(nodes.Getitem)):
+    lookups: list[nodes.Getattr | nodes.Getitem] = [*tree.find_all(nodes.Getattr), *tree.find_all(nodes.Getitem)]
+    for node in lookups:
         if isinstance(node.node, nodes.Name) and node.node.name == "row":
             yield node.attr if isinstance(node, nodes.Getattr) else str(getattr(node.arg, "value", ""))

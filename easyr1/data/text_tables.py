@@ -15,8 +15,6 @@ from easyr1.messages import UserError, warn_once
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row | BadRow]]  # each with its place in the file, such as "line 7"
 
-_UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of bytes that are not UTF-8
-_NOT_UTF8 = "it is not UTF-8. Save the file as UTF-8"
 _WRAPPED_ROWS = re.compile(r'"(data|rows)":\s*\[\s*\{')
 _SPACE = re.compile(r"\s*")
 _DELIMITERS = ",;\t|"
@@ -46,7 +44,7 @@ def read_json(path: Path) -> Rows:
         start = [line.strip() for line in itertools.islice(filter(str.strip, _lines(file, path, cut=True)), 2)]
         file.seek(0)
         if start and _is_one_document(start):
-            yield from _json_document(file.read(), path)
+            yield from _json_document("".join(_lines(file, path, cut=True)), path)
             return
         for number, line in enumerate(_lines(file, path), 1):
             if text := line.strip().strip("\ufeff\x1a"):  # joined files keep their byte-order marks
@@ -64,24 +62,19 @@ def _is_one_document(start: list[str]) -> bool:
 
 def _json_line(text: str) -> Row | BadRow:
     try:
-        return _as_row(JSON.decode(text.removesuffix(",")), text)
+        return _as_row(JSON.decode(text.removesuffix(",")))
     except json.JSONDecodeError as error:
         return BadRow(f"it is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
     except (ValueError, RecursionError) as error:
         return BadRow(f"it is not JSON ({error})")
 
 
-def _as_row(value: Any, text: str = "") -> Row | BadRow:
-    if not text.isascii() and _UNDECODED.search(text):
-        return BadRow(_NOT_UTF8)
+def _as_row(value: Any) -> Row | BadRow:
     return value if isinstance(value, dict) else BadRow(f"a row is an object with named columns, not {value!r:.40}")
 
 
 def _json_document(text: str, path: Path) -> Rows:
     """The rows of a whole-file document: a list, an object that wraps a list, or indented objects in a row."""
-    if undecoded := _UNDECODED.search(text):
-        line = text.count("\n", 0, undecoded.start()) + 1
-        raise UserError(f"{path} line {line}: {_NOT_UTF8}")
     values, position = [], 0
     try:
         while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
@@ -180,8 +173,6 @@ def _column_names(written: list[str], known_columns: Sequence[str], path: Path) 
 
 
 def _csv_row(header: list[str], cells: list[str], delimiter: str) -> Row | BadRow:
-    if _UNDECODED.search("".join(cells)):
-        return BadRow(_NOT_UTF8)
     if any(cells[len(header) :]) or any(header[len(cells) :]):
         fix = f"Quote a cell that holds {delimiter!r} or a line break, and keep the {delimiter!r} of an empty cell"
         return BadRow(f"the header has {len(header)} cells but it has {len(cells)}. {fix}")
@@ -189,19 +180,24 @@ def _csv_row(header: list[str], cells: list[str], delimiter: str) -> Row | BadRo
 
 
 def _open(path: Path) -> TextIO:
-    """A table as a stream of text, in the encoding that `files.decode_text` would choose.
-
-    That function cannot serve here: a table may be larger than memory, and a stray byte must spoil only its own row.
-    """
+    """A table as a stream of text, since it may be larger than memory. The encodings are those of `decode_text`."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
         encoding = json.detect_encoding(file.read(4))
-    return opener(path, "rt", encoding=encoding, errors="surrogateescape")
+    return opener(path, "rt", encoding=encoding)
 
 
 def _lines(file: TextIO, path: Path, cut: bool = False) -> Iterator[str]:
     """Lines, never more than the limit in memory. A longer one is refused, or with `cut` comes in pieces."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS and not cut:
-            raise UserError(f"{path} line {number} is over the limit of {MAX_ROW_CHARACTERS:,} characters for a row")
-        yield line
+    number = 0
+    try:
+        while line := file.readline(MAX_ROW_CHARACTERS + 1):
+            number += 1
+            if len(line) > MAX_ROW_CHARACTERS and not cut:
+                raise UserError(
+                    f"{path} line {number} is over the limit of {MAX_ROW_CHARACTERS:,} characters for a row"
+                )
+            yield line
+    except UnicodeDecodeError as error:  # it is about the block that was being read ahead
+        number += 1 + error.object.count(b"\n", 0, error.start)
+        raise UserError(f"{path} line {number}: it is not UTF-8. Save the file as UTF-8") from None

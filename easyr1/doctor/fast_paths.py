@@ -2,10 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import replace
-from logging.handlers import BufferingHandler
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,16 +13,13 @@ from easyr1.config.fields import overridden
 from easyr1.config.schema import Config
 from easyr1.doctor.finding import Finding
 from easyr1.engines.registry import load_prompt_format
-from easyr1.learner.fast_paths import FastPaths, checked_fast_paths
+from easyr1.learner.fast_paths import FastPathChecks, FastPaths
 from easyr1.learner.loading import load_policy
 from easyr1.learner.packing import Pack
 from easyr1.learner.policy import Policy
 from easyr1.learner.ranks import Ranks
-from easyr1.messages import forget_warnings, log
-from easyr1.models.delta_rule import IN_TORCH, fla_suits
+from easyr1.learner.spec import actor_spec
 from easyr1.models.head import ChunkedHead, Distribution
-from easyr1.models.kernels import SDPA, suitable_kernels
-from easyr1.models.packed_model import Kernels
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.source import DTYPES
 from easyr1.records import Branch, LocalPixels, MediaShape, Medium, Size, Trunk
@@ -38,16 +33,6 @@ class _Pass(NamedTuple):
     seconds: float
 
 
-class _Rung(NamedTuple):
-    """A fast path, and what is on once it has been added to those before it."""
-
-    name: str
-    is_wanted: bool
-    has_passed_start_up: bool
-    fields: dict[str, Any]  # of `FastPaths`
-    way_around: str
-
-
 def compare_fast_paths(config: Config) -> list[Finding]:
     """Runs on a worker, alone. `config` is the trial run's."""
     computed = config.worker.actor.fsdp.mp_param_dtype
@@ -57,81 +42,35 @@ def compare_fast_paths(config: Config) -> list[Finding]:
         config, {**alone, "worker.actor.fsdp.torch_dtype": computed, "worker.actor.model.vision_cache_gb": 0}
     )
     prompt_format, ranks = load_prompt_format(config), Ranks(torch.device(config.trainer.device))
-    policy = load_policy(config, prompt_format, ranks, trainable=True)
+    spec = actor_spec(config)
+    policy = load_policy(spec, prompt_format, ranks)
     if not policy.is_packed:
         return [Finding("not run", "fast paths", "this run takes the plain path")]
     pack = _one_group(prompt_format, ranks.device)
     head = ChunkedHead(Distribution(1.0, torch.zeros(0, dtype=torch.long, device=ranks.device)))
-    plain_config = overridden(config, {"worker.actor.padding_free": False})
-    plain = _run(load_policy(plain_config, prompt_format, ranks, trainable=True), pack, head)
+    padded = replace(spec, settings=replace(spec.settings, padding_free=False))
+    plain = _run(load_policy(padded, prompt_format, ranks), pack, head)
     before = _run(policy, pack, head)
     findings = [_compared(_PACKING, before, plain, plain, computed, "worker.actor.padding_free=false")]
 
-    warnings = BufferingHandler(capacity=100)
-    forget_warnings()
-    log.addHandler(warnings)
-    passed, on = checked_fast_paths(config, policy, head), FastPaths()
-    log.removeHandler(warnings)
-    causes = " ".join(record.getMessage() for record in warnings.buffer) or "Its check at start-up failed."
-    for rung in _rungs(config, policy, passed):
-        if not rung.is_wanted:
-            findings.append(Finding("not run", rung.name, "this run does not use it"))
-        elif not rung.has_passed_start_up:
-            findings.append(Finding("failed", rung.name, f"{causes} To do without: {rung.way_around}."))
-        elif not rung.fields:
-            findings.append(Finding("passed", rung.name, "tensors come back from the host unchanged"))
+    on = FastPaths()
+    for path in FastPathChecks(spec, policy, head).results:  # each is timed on top of those before it
+        if not path.is_wanted:
+            findings.append(Finding("not run", path.name, "this run does not use it"))
+        elif path.failure:
+            findings.append(
+                Finding("failed", path.name, f"Its check failed: {path.failure}. To do without: {path.to_avoid}.")
+            )
+        elif "pinned_offloading" in path.fields:  # it is no part of a pass
+            findings.append(Finding("passed", path.name, "tensors come back from the host unchanged"))
         else:
-            added = replace(on, **rung.fields)
+            added = replace(on, **path.fields)
             # The tower is switched once, and stays so.
             replace(added, fast_tower=added.fast_tower and not on.fast_tower).apply(policy, DTYPES[computed])
             after = _run(policy, pack, replace(head, compile=added.compiled_head))
-            findings.append(_compared(rung.name, after, before, plain, computed, rung.way_around))
+            findings.append(_compared(path.name, after, before, plain, computed, path.to_avoid))
             on, before = added, after
     return findings
-
-
-def _rungs(config: Config, policy: Policy, passed: FastPaths) -> Iterator[_Rung]:
-    assert policy.tower is not None
-    actor, device, model = config.worker.actor, policy.ranks.device, policy.tower.packed_model
-    on_gpu, dtype, kernels = device.type == "cuda", DTYPES[actor.fsdp.mp_param_dtype], passed.kernels
-    unpacked, uncompiled = "worker.actor.padding_free=false", "worker.actor.compile_layers=false"
-    has_kernel, name = bool(suitable_kernels(device, dtype)), "variable-length attention"
-    attention: dict[str, Any] = {"kernels": Kernels(kernels.attention)}
-    yield _Rung(
-        f"{name} ({kernels.attention})" if has_kernel else name,
-        has_kernel,
-        kernels.attention != SDPA,
-        attention,
-        unpacked,
-    )
-    if passed.is_recurrent:
-        fix = "nothing need be set, though the fla extra is faster"
-        yield _Rung(
-            "flash-linear-attention",
-            fla_suits(device, dtype),
-            kernels.delta_rule != IN_TORCH,
-            {"kernels": kernels},
-            fix,
-        )
-    if model.tower_blocks:
-        yield _Rung(
-            "the fast tower", on_gpu or config.compiles_layers, passed.fast_tower, {"fast_tower": True}, unpacked
-        )
-    yield _Rung(
-        "compiled layers", config.compiles_layers, passed.compiled_layers, {"compiled_layers": True}, uncompiled
-    )
-    if model.tower_blocks and model.compiles_tower:
-        yield _Rung(
-            "compiled vision blocks",
-            config.compiles_layers,
-            passed.compiled_blocks,
-            {"compiled_blocks": True},
-            uncompiled,
-        )
-    wanted, fix = on_gpu and actor.use_torch_compile, "worker.actor.use_torch_compile=false"
-    yield _Rung("the compiled head", wanted, passed.compiled_head, {"compiled_head": True}, fix)
-    wanted, fix = on_gpu and config.asks_for_offloading, "worker.offload_interval=never"
-    yield _Rung("pinned offloading", wanted, passed.pinned_offloading, {}, fix)
 
 
 def _one_group(prompt_format: PromptFormat, device: torch.device) -> Pack:
@@ -166,14 +105,14 @@ def _run(policy: Policy, pack: Pack, head: ChunkedHead) -> _Pass:
     return _Pass(log_probs.detach(), torch.cat([gradient.flatten().float() for gradient in gradients]), seconds)
 
 
-def _compared(name: str, fast: _Pass, without: _Pass, plain: _Pass, dtype: str, way_around: str) -> Finding:
+def _compared(name: str, fast: _Pass, without: _Pass, plain: _Pass, dtype: str, to_avoid: str) -> Finding:
     gap = (fast.log_probs - plain.log_probs).abs().mean().item()
     error = ((fast.gradient - plain.gradient).norm() / plain.gradient.norm()).item()
     # In half precision, rounding can send a token to another expert.
     most_gap, most_error = (2e-3, 2e-2) if dtype == "fp32" else (0.05, 0.25)
     differences = f"log-probs differ from the plain path's by {gap:.1e}, and gradients by {error:.1e}"
     if not (gap < most_gap and error < most_error):
-        return Finding("failed", name, f"Its {differences}. To do without: {way_around}.")
+        return Finding("failed", name, f"Its {differences}. To do without: {to_avoid}.")
     return Finding(
         "passed", name, f"{1e3 * fast.seconds:.0f} ms, and {1e3 * without.seconds:.0f} ms without; {differences}"
     )

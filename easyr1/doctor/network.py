@@ -5,6 +5,7 @@ import re
 import tempfile
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -40,7 +41,7 @@ def read_transports(config: Config) -> set[str]:
 def try_groups(config: Config, groups: list[list[int]]) -> float | None:
     """Runs on every worker. Returns the bytes per second that this rank received, or None if it is in no group."""
     device = torch.device(config.trainer.device)
-    group, _ = dist.new_subgroups_by_enumeration(groups, timedelta(seconds=config.trainer.collective_timeout))
+    group: Any = dist.new_subgroups_by_enumeration(groups, timedelta(seconds=config.trainer.collective_timeout))[0]
     if group is None or not any(dist.get_rank() in members for members in groups):
         return None
     size, rank, elements = group.size(), group.rank(), _ELEMENTS[device.type]

@@ -70,8 +70,11 @@ def write_project(config: Config, prompt_format: PromptFormat, scratch: Path, ti
     }
     if config.world_size > 1:  # one worker makes no collective, and would warn of the key
         keys["trainer.collective_timeout"] = timeout
-    if config.uses_critic:
-        keys |= {"algorithm.adv_estimator": "gae", "worker.critic": {"global_batch_size": prompts}}
+    if config.needs.critic:
+        keys |= {
+            "algorithm.adv_estimator": config.algorithm.adv_estimator,
+            "worker.critic": {"global_batch_size": prompts},
+        }
         keys |= {"worker.critic.model.model_path": model}
     values: dict[str, Any] = {}
     for key, value in keys.items():

@@ -20,9 +20,9 @@ from easyr1.config.schema import Config
 from easyr1.data.dataset import TaskSet, load_datasets
 from easyr1.engines.registry import load_prompt_format
 from easyr1.evaluation.models import StoredModel
-from easyr1.files import write_atomically
+from easyr1.files import require_version, write_atomically
 from easyr1.host_memory import use_huge_pages
-from easyr1.messages import UserError, log, naming_file_errors
+from easyr1.messages import log, naming_file_errors
 from easyr1.models.registry import read_chat_template
 from easyr1.models.source import hub_commits, pin_commits
 from easyr1.rewards.routing import open_rewards
@@ -30,9 +30,9 @@ from easyr1.tracking.files import LogArchive, plain, step_file
 from easyr1.tracking.rollout_dump import RolloutWriter
 from easyr1.tracking.stopwatch import Stopwatch
 from easyr1.training.interrupts import Interrupts
-from easyr1.training.rollout.agent_player import open_environments
+from easyr1.training.rollout.agent import open_environments
 from easyr1.training.rollout.runner import RolloutRunner
-from easyr1.training.rollout.set_failures import SetFailures, wholly_failed
+from easyr1.training.rollout.score import SetFailures, wholly_failed
 from easyr1.training.validation import validation_batches, validation_spec
 
 PROGRESS_FILE = "progress.json"
@@ -47,8 +47,7 @@ class EvaluationProgress:
         self.state: dict[str, Any] = {"version": VERSION, "is_done": False, "sets": {}}
         if self.path.exists():
             self.state = json.loads(self.path.read_bytes())
-        if self.state["version"] != VERSION:
-            raise UserError(f"{self.path} is in a newer format. Upgrade easyr1 to read it.")
+        require_version(self.state["version"], VERSION, self.path)
 
     def save(self) -> None:
         write_atomically(self.path, json.dumps(plain(self.state)).encode())

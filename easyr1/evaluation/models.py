@@ -140,9 +140,7 @@ def find_model(name: str) -> StoredModel:
 def _has_finished(folder: Path) -> bool:
     """Whether a run of ours has made its last step. With stages, the last step of the last."""
     run = [folder, *listed_stages(folder)][-1]
-    if "is_last" in (state := RunFolder(run).newest_state()):
-        return bool(state["is_last"])
-    return any(run.glob("global_step_*/actor/huggingface/*.safetensors"))  # an earlier release's exports its result
+    return RunFolder(run).newest_state().is_last
 
 
 def _named_checkpoint(name: str, folder: Path) -> Path:
@@ -157,7 +155,10 @@ def _best_checkpoint(folder: Path) -> Path | None:
     if not runs:
         return None
     run, steps = runs[-1], step_folders(runs[-1])
-    best = RunFolder(run).newest_state().get("best")
-    if best is None and (run / TRACKER).exists():  # another trainer's
-        best = {"step": json.loads((run / TRACKER).read_bytes()).get("best_global_step")}
-    return steps.get(best["step"] if best else -1) or steps[max(steps)]
+    if best := RunFolder(run).newest_state().best:
+        best_step: Any = best.step
+    else:  # another trainer's run has only this file
+        best_step = (
+            json.loads((run / TRACKER).read_bytes()).get("best_global_step") if (run / TRACKER).exists() else None
+        )
+    return steps.get(best_step) or steps[max(steps)]

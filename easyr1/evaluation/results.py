@@ -83,7 +83,7 @@ def result_rows(
                     slices[result.cells[column] if column else None][label][task_id] = result
             table = []
             for value in sorted(slices, key=_natural_order):
-                where = {"set": name, "by": column, "value": value, "score": key}
+                where: dict[str, Any] = {"set": name, "by": column, "value": value, "score": key}
                 where |= {} if column else {"left_out": size - len(shared)}
                 table += [where | row for row in _compare(slices[value], key, n, lowest, next(iter(models)))]
             _give_verdicts(table)

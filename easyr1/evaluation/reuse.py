@@ -11,8 +11,8 @@ from pathlib import Path
 import xxhash
 
 from easyr1.checkpoint.companions import companions_digest
-from easyr1.config.fields import leaves
-from easyr1.config.on_resume import CHANGE_OF, Change
+from easyr1.config.declarations import HARMLESS
+from easyr1.config.fields import leaves, on_resume
 from easyr1.config.schema import Config
 from easyr1.config.versions import installed_versions
 from easyr1.data.blobs import Blob, FrameList
@@ -27,7 +27,7 @@ from easyr1.rewards.inputs import task_fields
 from easyr1.rewards.routing import Rewards
 from easyr1.tracking.files import plain, step_file
 from easyr1.tracking.rollout_dump import ROLLOUTS_FOLDER, DumpedGroup, read_rollouts, write_scores
-from easyr1.training.rollout.set_failures import SetFailures, wholly_failed
+from easyr1.training.rollout.score import SetFailures, wholly_failed
 from easyr1.training.validation import validation_spec
 
 # Beside the sampling keys and the prompts themselves, these decide a response's text, or how batches are cut.
@@ -35,6 +35,7 @@ _ALSO_DECIDE = {"data.chat_template_kwargs", "data.control_tokens_as_text", "dat
 _ALSO_DECIDE |= {"data.max_response_length", "data.val_batch_size", "data.rollout_batch_size", "trainer.device"}
 _ALSO_DECIDE |= {"worker.actor.model.override_config", "worker.actor.model.trust_remote_code"}
 _ALSO_DECIDE |= {"worker.reward.skip_special_tokens"}
+_ON_RESUME = on_resume(Config())
 
 
 class ResponseNames:
@@ -66,7 +67,7 @@ class ResponseNames:
 
 
 def _is_sampling_key(key: str) -> bool:
-    return key.startswith("worker.rollout.") and CHANGE_OF[key] is not Change.HARMLESS
+    return key.startswith("worker.rollout.") and _ON_RESUME[key] is not HARMLESS
 
 
 def _blobs(medium: MediaRef) -> tuple[Blob, ...]:
@@ -75,7 +76,7 @@ def _blobs(medium: MediaRef) -> tuple[Blob, ...]:
 
 def _digest_of(blob: Blob) -> str:
     with blob.open() as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
 
 
 def is_intact(folder: Path, step: int, n: int) -> bool:

@@ -1,19 +1,12 @@
 """Intervals and paired tests. The unit is always the prompt, since responses to one prompt are alike."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import stats
 
-_Z = 1.959964  # the normal distribution's 97.5% point
-_T = {
-    1: 12.706,
-    2: 4.303,
-    3: 3.182,
-    4: 2.776,
-}  # Student's, by degrees of freedom. Above these a series is exact to 0.1%.
 _FLIPS, _FLIPS_AT_ONCE = 20_000, 500
 _ANSWER = re.compile(
     r".*(?:<answer>(.*?)</answer>|\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}|answer:([^\n]*))", re.DOTALL
@@ -27,13 +20,11 @@ def mean_interval(values: np.ndarray) -> tuple[float, float] | None:
     For values of 0 and 1 it is Wilson's, which does not shrink to nothing when all are right. Otherwise it is
     Student's, cut off at 0 and 1 if every value lies between those.
     """
-    count, mean = len(values), float(values.mean())
-    if count < 2:
+    if (count := len(values)) < 2:
         return None
     if np.isin(values, (0, 1)).all():
-        centre = (mean + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-        half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
-        return max(0.0, centre - half), min(1.0, centre + half)
+        low, high = stats.binomtest(int(values.sum()), count).proportion_ci(method="wilson")
+        return float(low), float(high)
     interval = student_interval(values)
     if interval and values.min() >= 0 and values.max() <= 1:
         return max(0.0, interval[0]), min(1.0, interval[1])
@@ -43,13 +34,7 @@ def mean_interval(values: np.ndarray) -> tuple[float, float] | None:
 def student_interval(values: np.ndarray) -> tuple[float, float] | None:
     if (freedom := len(values) - 1) < 1:
         return None
-    terms = (
-        (_Z**3 + _Z) / 4,
-        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
-        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
-    )
-    point = _T.get(freedom) or _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
-    half = point * float(values.std(ddof=1)) / math.sqrt(len(values))
+    half = float(stats.t.ppf(0.975, freedom) * stats.sem(values))
     return float(values.mean()) - half, float(values.mean()) + half
 
 
@@ -62,13 +47,11 @@ def paired_p_value(differences: np.ndarray) -> float:
     if not len(changes):
         return 1.0
     if np.allclose(np.abs(changes), abs(changes[0])):
-        fewer = min(int((changes > 0).sum()), int((changes < 0).sum()))
-        return min(1.0, 2 * sum(math.comb(len(changes), count) for count in range(fewer + 1)) / 2 ** len(changes))
-    rng, observed, as_large = np.random.default_rng(0), abs(changes.sum()) * (1 - 1e-9), 0
-    for _ in range(_FLIPS // _FLIPS_AT_ONCE):
-        signs = 2 * rng.integers(0, 2, (_FLIPS_AT_ONCE, len(changes)), dtype=np.int8) - 1
-        as_large += int((np.abs(signs @ changes) >= observed).sum())
-    return (as_large + 1) / (_FLIPS + 1)
+        return float(stats.binomtest(int((changes > 0).sum()), len(changes)).pvalue)
+    test = stats.permutation_test(
+        (changes,), np.mean, permutation_type="samples", n_resamples=_FLIPS, batch=_FLIPS_AT_ONCE, rng=0
+    )
+    return float(test.pvalue)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

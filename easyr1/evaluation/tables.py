@@ -93,7 +93,8 @@ def as_csv(rows: list[dict[str, Any]], sampling: dict[str, Any]) -> str:
     flat = []
     for row in rows:
         line: dict[str, Any] = {}
-        for name, value in (row | sampling | {"stop": json.dumps(sampling["stop"])}).items():
+        cells: dict[str, Any] = {**row, **sampling, "stop": json.dumps(sampling["stop"])}
+        for name, value in cells.items():
             if name.endswith("interval"):
                 line[f"{name}_low"], line[f"{name}_high"] = value or (None, None)
             else:  # a spreadsheet would run a text that begins like a formula

@@ -4,33 +4,35 @@ Each is compared with the plain computation on a small input, forward and backwa
 the vote at the end of each, so one that fails on a single rank leaves no other waiting.
 """
 
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from easyr1.config.schema import Config
 from easyr1.learner.offload import Offloader, can_offload
 from easyr1.learner.policy import Policy
 from easyr1.learner.probe import IMAGE_ROWS, SEGMENTS, Probe, random_like
-from easyr1.learner.ranks import Ranks
+from easyr1.learner.spec import LearnerSpec
 from easyr1.messages import UserError, warn_fallback
 from easyr1.models.attention import Attention, ImageBlocks, Segment, dense_attention, packed_attention
 from easyr1.models.delta_rule import FLA, IN_TORCH, RuleInput, fla_suits
 from easyr1.models.head import ChunkedHead, HeadInput
-from easyr1.models.kernels import KERNELS, SDPA, suitable_kernels
+from easyr1.models.kernels import KERNELS, SDPA, Mask, suitable_kernels
 from easyr1.models.layer_shapes import AttentionShape, StateShape
 from easyr1.models.layer_stack import LayerStack
 from easyr1.models.layout import PackLayout
 from easyr1.models.packed_model import Kernels, PackedModel
 from easyr1.models.recurrence import MixerInput, Recurrence
 from easyr1.models.source import DTYPES
-from easyr1.models.varlen import Reach, Varlen
+from easyr1.models.varlen import Varlen
 
 _CHECKED_WINDOW = 11  # shorter than the prompt and the image that kernels are checked on
+_UNPACKED, _UNCOMPILED = "worker.actor.padding_free=false", "worker.actor.compile_layers=false"
 
 
 @dataclass(frozen=True)
@@ -61,49 +63,109 @@ class FastPaths:
             policy.layers.compiled, policy.blocks.compiled = self.compiled_layers, self.compiled_blocks
 
 
-def checked_fast_paths(config: Config, policy: Policy, head: ChunkedHead | None) -> FastPaths:
-    """Check each fast path that the config and the device call for. All ranks call it, and get the same result."""
-    ranks, actor = policy.ranks, config.worker.actor
-    on_gpu, dtype = ranks.device.type != "cpu", DTYPES[actor.fsdp.mp_param_dtype]
-    passes = partial(_passes_everywhere, ranks)
-    paths = FastPaths()
-    if can_offload(ranks.device) and config.asks_for_offloading:
-        paths = replace(paths, pinned_offloading=passes("pinned offloading", partial(check_offloading, ranks.device)))
-    if policy.tower is None or config.trainer.val_only:  # the plain path has no tower
-        return paths
-    packed_model = policy.tower.packed_model
-    state_shape = next((shape for shape in packed_model.layer_shapes if isinstance(shape, StateShape)), None)
-    delta_rule = _choose_delta_rule(state_shape, ranks, dtype) if state_shape else IN_TORCH
-    kernels = Kernels(_choose_kernel(packed_model, ranks, dtype), delta_rule)
-    paths = replace(paths, kernels=kernels, is_recurrent=state_shape is not None)
-    if not on_gpu and not config.compiles_layers:
-        return paths
+class CheckedPath(NamedTuple):
+    """How one fast path fared at start-up."""
 
-    probe = Probe(config, policy, paths.kernels)
-    if packed_model.tower_blocks:
-        paths = replace(paths, fast_tower=passes("the fast vision tower", partial(_check_tower, probe, dtype)))
-    if config.compiles_layers:
-        paths = replace(paths, compiled_layers=passes("compiled layers", partial(_check_layer, probe, dtype)))
-    if paths.compiled_layers and paths.fast_tower and packed_model.compiles_tower:
-        paths = replace(paths, compiled_blocks=passes("compiled vision blocks", partial(_check_block, probe, dtype)))
-    if head and on_gpu and actor.use_torch_compile:
-        check = partial(_check_head, head, packed_model.decoder.config.vocab_size, ranks.device, dtype)
-        paths = replace(paths, compiled_head=passes("the compiled head", check))
-    return paths
+    name: str
+    is_wanted: bool  # by the config and the device
+    failure: str | None  # why it stays off although it is wanted
+    fields: dict[str, Any]  # those of `FastPaths` that turn it on
+    to_avoid: str  # the setting with which a run does without it
+
+
+class FastPathChecks:
+    """Checks each fast path that the spec and the device call for. All ranks create it, and get the same result."""
+
+    def __init__(self, spec: LearnerSpec, policy: Policy, head: ChunkedHead | None) -> None:
+        self.ranks, self.dtype = policy.ranks, DTYPES[spec.settings.fsdp.mp_param_dtype]
+        self.passed = FastPaths()
+        self.results: list[CheckedPath] = []  # for `easyr1 doctor`
+        device, dtype, on_gpu = self.ranks.device, self.dtype, self.ranks.device.type != "cpu"
+        if policy.tower and not spec.val_only:  # only the packed path has a tower
+            model = policy.tower.packed_model
+            self._choose_attention(model)
+            if state := next((shape for shape in model.layer_shapes if isinstance(shape, StateShape)), None):
+                self.passed = replace(self.passed, is_recurrent=True)
+                check = partial(check_delta_rule, FLA, device, dtype, state)
+                kernels = Kernels(self.passed.kernels.attention, FLA)
+                self._try(FLA, fla_suits(device, dtype), check, "uninstall fla-core", kernels=kernels)
+
+            probe = cache(partial(Probe, spec, policy, self.passed.kernels))  # built only if a check needs it
+            if model.tower_blocks:
+                wanted = on_gpu or spec.compile_layers
+                self._try(
+                    "the fast vision tower", wanted, lambda: _check_tower(probe(), dtype), _UNPACKED, fast_tower=True
+                )
+            self._try(
+                "compiled layers",
+                spec.compile_layers,
+                lambda: _check_layer(probe(), dtype),
+                _UNCOMPILED,
+                compiled_layers=True,
+            )
+            if model.tower_blocks and model.compiles_tower:
+                wanted = self.passed.compiled_layers and self.passed.fast_tower
+                self._try(
+                    "compiled vision blocks",
+                    wanted,
+                    lambda: _check_block(probe(), dtype),
+                    _UNCOMPILED,
+                    compiled_blocks=True,
+                )
+            if head:
+                check = partial(_check_head, head, model.decoder.config.vocab_size, device, dtype)
+                wanted, to_avoid = on_gpu and spec.compile_head, "worker.actor.use_torch_compile=false"
+                self._try("the compiled head", wanted, check, to_avoid, compiled_head=True)
+        wanted, to_avoid = can_offload(device) and spec.asks_for_offloading, "worker.offload_interval=never"
+        self._try("pinned offloading", wanted, partial(check_offloading, device), to_avoid, pinned_offloading=True)
+
+    def _try(self, name: str, is_wanted: bool, check: Callable[[], None], to_avoid: str, **fields: Any) -> None:
+        failure = self._failure_anywhere(name, check) if is_wanted else None
+        if is_wanted and not failure:
+            self.passed = replace(self.passed, **fields)
+        self.results.append(CheckedPath(name, is_wanted, failure, fields, to_avoid))
+
+    def _failure_anywhere(self, name: str, check: Callable[[], None]) -> str | None:
+        failure = None
+        try:
+            check()
+        except Exception as error:  # a compiler, a driver or a package may raise anything
+            warn_fallback(name, error)
+            failure = textwrap.shorten(str(error), 300) or type(error).__name__
+        return (failure or "it failed on another rank") if self.ranks.maximum(failure is not None) else None
+
+    def _choose_attention(self, model: PackedModel) -> None:
+        """Take the first variable-length kernel that is right on every rank, or else SDPA."""
+        device, dtype, name = self.ranks.device, self.dtype, "variable-length attention"
+
+        def check(kernel: str) -> None:
+            shapes = [shape for shape in model.layer_shapes if isinstance(shape, AttentionShape)]
+            for head_dim, window in sorted({(shape.dim, min(shape.window, _CHECKED_WINDOW)) for shape in shapes}):
+                check_kernel(kernel, device, dtype, head_dim, causal=True, window=window)
+            if model.tower_blocks:
+                check_kernel(kernel, device, dtype, model.tower_head_dim, causal=False)
+
+        suitable, failure = suitable_kernels(device, dtype), None
+        for kernel in KERNELS:
+            if self.ranks.maximum(kernel not in suitable):
+                continue
+            if not (failure := self._failure_anywhere(kernel, partial(check, kernel))):
+                self.passed = replace(self.passed, kernels=Kernels(kernel))
+                self.results.append(
+                    CheckedPath(f"{name} ({kernel})", True, None, {"kernels": Kernels(kernel)}, _UNPACKED)
+                )
+                return
+        self.results.append(CheckedPath(name, failure is not None, failure, {}, _UNPACKED))
+        try:
+            check(SDPA)
+        except Disagreement as error:  # there is nothing left to fall back on
+            raise UserError(
+                f"The attention kernel ({SDPA}) is wrong on this machine: {error}. Reinstall torch, or set {_UNPACKED}."
+            ) from None
 
 
 class Disagreement(Exception):
     """A fast path ran, and gave other numbers than the plain one."""
-
-
-def _passes_everywhere(ranks: Ranks, fast_path: str, check: Callable[[], None]) -> bool:
-    try:
-        check()
-        failed = False
-    except Exception as error:  # a compiler, a driver or a package may raise anything
-        warn_fallback(fast_path, error)
-        failed = True
-    return not ranks.maximum(failed)
 
 
 def _require_close(fast: Sequence[Tensor], plain: Sequence[Tensor], dtype: torch.dtype) -> None:
@@ -113,28 +175,6 @@ def _require_close(fast: Sequence[Tensor], plain: Sequence[Tensor], dtype: torch
     error = (errors / norms.clamp(min=0.05 * norms.median())).max().item()
     if not error < (2e-3 if dtype == torch.float32 else 3e-2):
         raise Disagreement(f"its results differ from the plain path's by {error:.2g} of their size")
-
-
-def _choose_kernel(packed_model: PackedModel, ranks: Ranks, dtype: torch.dtype) -> str:
-    def check(kernel: str) -> None:
-        shapes = [shape for shape in packed_model.layer_shapes if isinstance(shape, AttentionShape)]
-        for head_dim, window in sorted({(shape.dim, min(shape.window, _CHECKED_WINDOW)) for shape in shapes}):
-            check_kernel(kernel, ranks.device, dtype, head_dim, causal=True, window=window)
-        if packed_model.tower_blocks:
-            check_kernel(kernel, ranks.device, dtype, packed_model.tower_head_dim, causal=False)
-
-    suitable = suitable_kernels(ranks.device, dtype)
-    for kernel in KERNELS:
-        if not ranks.maximum(kernel not in suitable) and _passes_everywhere(ranks, kernel, partial(check, kernel)):
-            return kernel
-    try:
-        check(SDPA)
-    except Disagreement as error:  # there is nothing left to fall back on
-        raise UserError(
-            f"The attention kernel ({SDPA}) is wrong on this machine: {error}. Reinstall torch, or set "
-            "worker.actor.padding_free=false."
-        ) from None
-    return SDPA
 
 
 def check_kernel(
@@ -165,14 +205,7 @@ def check_kernel(
         return [output, *torch.autograd.grad(output, qkv, random_like(output))]
 
     exact = results(partial(dense_attention, segments, window=window, block_of=block_of), torch.float32)
-    _require_close(results(partial(layout.attend, 0, reach=Reach(window, window > 0)), dtype), exact, dtype)
-
-
-def _choose_delta_rule(shape: StateShape, ranks: Ranks, dtype: torch.dtype) -> str:
-    if not fla_suits(ranks.device, dtype):
-        return IN_TORCH
-    check = partial(check_delta_rule, FLA, ranks.device, dtype, shape)
-    return FLA if _passes_everywhere(ranks, FLA, check) else IN_TORCH
+    _require_close(results(partial(layout.attend, 0, mask=Mask(True, window, window > 0)), dtype), exact, dtype)
 
 
 def check_delta_rule(kernel: str, device: torch.device, dtype: torch.dtype, shape: StateShape) -> None:

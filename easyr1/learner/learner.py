@@ -1,8 +1,8 @@
-"""The learner: one rank's actor, reference and optimizer. It computes log-probs, and minimises the loss it is given."""
+"""The learner: one rank's shard of a model, with its reference and optimizer. It minimises the loss it is given."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from easyr1.config.schema import Config, Offloaded, RefConfig, TrainedModelConfig
 from easyr1.engines.protocol import ColocatedActor
 from easyr1.learner import lora
-from easyr1.learner.fast_paths import checked_fast_paths
+from easyr1.learner.fast_paths import FastPathChecks
 from easyr1.learner.flops import FlopCounter
 from easyr1.learner.loading import load_policy
 from easyr1.learner.loss import Loss, LossAndMetrics, MicroBatch
@@ -23,7 +22,8 @@ from easyr1.learner.optimizer import Optimizer
 from easyr1.learner.packing import Budget, Pack, dummy_pack, even_out, plan_packs
 from easyr1.learner.policy import Policy
 from easyr1.learner.ranks import Ranks
-from easyr1.learner.sharding import GradientSync, needs_fsdp, reshard
+from easyr1.learner.sharding import GradientSync, reshard
+from easyr1.learner.spec import LearnerSpec, Offloaded
 from easyr1.learner.weights import NamedWeights, WeightSpecs
 from easyr1.models.head import ChunkedHead, Distribution, Head, HeadInput
 from easyr1.models.packed_model import tower_parameters
@@ -51,45 +51,41 @@ class UpdateResult:
 class Learner:
     """All ranks call each method together, each with its own trunks. A rank's list of trunks may be empty."""
 
-    predicts_values = False
-
-    def __init__(self, config: Config, prompt_format: PromptFormat, ranks: Ranks, loss: Loss[Any]) -> None:
-        self.config, self.ranks, self.loss = config, ranks, loss
-        actor, rollout = config.worker.actor, config.worker.rollout
+    def __init__(self, spec: LearnerSpec, prompt_format: PromptFormat, ranks: Ranks, loss: Loss[Any]) -> None:
+        self.spec, self.ranks, self.loss = spec, ranks, loss
+        settings = spec.settings
         loss.set_up()
-        self.actor = load_policy(config, prompt_format, ranks, trainable=True, values=self.predicts_values)
-        self.weights = NamedWeights(self.actor, actor.model.lora)
-        self.merged_modules = lora.merged_modules(config, prompt_format.model_config, self.weights.parameters)
-        self.optimizer = Optimizer(self.weights.trainable, actor.optim, tower_parameters(self.actor.model).values())
-        self.gradient_sync = GradientSync(self.actor, actor.fsdp)
-        self.count_flops = FlopCounter(self.actor)
+        self.policy = load_policy(spec, prompt_format, ranks)
+        self.weights = NamedWeights(self.policy, settings.model.lora)
+        self.optimizer = Optimizer(self.weights.trainable, settings.optim, tower_parameters(self.policy.model).values())
+        self.gradient_sync = GradientSync(self.policy, settings.fsdp)
+        self.count_flops = FlopCounter(self.policy)
         banned = torch.tensor(prompt_format.banned_ids, dtype=torch.long, device=ranks.device)
-        distribution = Distribution(rollout.temperature or 1.0, banned, rollout.top_k, rollout.top_p)
+        distribution = Distribution(spec.temperature, banned, spec.top_k, spec.top_p)
         if loss.scores_raw_logits:
             distribution = Distribution(1.0, banned[:0])
         head = ChunkedHead(distribution, entropy_gradient=loss.differentiates_entropy)
-        self.fast_paths = checked_fast_paths(config, self.actor, None if self.predicts_values else head)
-        self.fast_paths.apply(self.actor, DTYPES[actor.fsdp.mp_param_dtype])
+        self.fast_paths = FastPathChecks(spec, self.policy, None if spec.role == "critic" else head).passed
+        self.fast_paths.apply(self.policy, DTYPES[settings.fsdp.mp_param_dtype])
         self.head: Head = replace(head, compile=self.fast_paths.compiled_head)
-        self.needs_full_kl = config.uses_kl and config.algorithm.kl_penalty == "full"
-        self.actor.checkpoint_layers(actor.model.layers_to_checkpoint)
+        self.policy.checkpoint_layers(settings.model.layers_to_checkpoint)
 
-        self.weights_offloader = self._offloader(self.actor.parameters())
+        self.weights_offloader = self._offloader(self.policy.parameters())
         self.optimizer_offloader = self._offloader([])  # until there is state
         self.reference_offloader = self._offloader([])
-        self.reference: Policy | None = None  # with LoRA, the reference is the actor without its adapters
-        if config.uses_kl and not actor.model.lora.rank and not config.trainer.val_only:
-            self.reference = load_policy(config, prompt_format, ranks, trainable=False)
-            self.fast_paths.apply(self.reference, DTYPES[config.worker.ref.fsdp.mp_param_dtype])
+        self.reference: Policy | None = None
+        if spec.reference and spec.loads_reference:
+            self.reference = load_policy(spec, prompt_format, ranks, spec.reference)
+            self.fast_paths.apply(self.reference, DTYPES[spec.reference.fsdp.mp_param_dtype])
             self.reference_offloader = self._offloader(self.reference.parameters())
             self.share_frozen_features()
             self._offload_reference()
 
-    def adopt_plan(self, config: Config) -> None:
-        """Take the config in which the memory plan has given the automatic keys their values."""
-        self.config = config
-        self.actor.checkpoint_layers(config.worker.actor.model.layers_to_checkpoint)
-        if config.offload_interval == "never":  # what left before there was a plan comes back for good
+    def adopt_plan(self, spec: LearnerSpec) -> None:
+        """Take the spec in which the memory plan has given the automatic keys their values."""
+        self.spec = spec
+        self.policy.checkpoint_layers(spec.settings.model.layers_to_checkpoint)
+        if spec.offload_interval == "never":  # what was offloaded before there was a plan comes back for good
             for offloader in (self.weights_offloader, self.optimizer_offloader, self.reference_offloader):
                 offloader.wait()
         else:
@@ -98,34 +94,32 @@ class Learner:
 
     def share_frozen_features(self) -> None:
         """Let the reference use the actor's cache of vision features, for as long as their towers are the same."""
-        ours = self.actor.tower
+        ours = self.policy.tower
         if ours and ours.cache and self.reference and (theirs := self.reference.tower) and theirs.cache:
-            actors = map(self.weights_offloader.reachable, tower_parameters(self.actor.model).values())
+            actors = map(self.weights_offloader.reachable, tower_parameters(self.policy.model).values())
             references = map(self.reference_offloader.reachable, tower_parameters(self.reference.model).values())
             pairs = zip(actors, references, strict=True)
             same = all(own.dtype == other.dtype and torch.equal(own, other.to(own.device)) for own, other in pairs)
             theirs.cache = ours.cache if same else type(ours.cache)(ours.cache.capacity_bytes)
 
-    def compute_log_probs(self, trunks: list[Trunk], model: ScoringModel) -> list[TokenScores[np.ndarray]]:
-        """Score every response token, without gradients. Returns one entry per branch, in order."""
-        return self._to_host(trunks, self._forward_only(self._packs(trunks, training=False), model))
+    def compute_log_probs(self, trunks: list[Trunk], model: ScoringModel = "actor") -> list[TokenScores[np.ndarray]]:
+        """Score every response token under this model or its `reference`. Returns one entry per branch, in order."""
+        packs = self._packs(trunks, training=False)
+        return self._to_host(trunks, self._forward_only(packs, reference=model == "reference"))
 
     @torch.no_grad()
-    def _forward_only(self, packs: list[Pack], model: ScoringModel) -> dict[Branch, Tensor]:
-        with_full_kl = model == "actor" and self.needs_full_kl and not self.loss.uses_full_kl  # for the reward
+    def _forward_only(self, packs: list[Pack], reference: bool = False) -> dict[Branch, Tensor]:
+        with_full_kl = not reference and self.spec.full_kl and not self.loss.uses_full_kl  # for the reward
         outputs: dict[Branch, Tensor] = {}
-        with self._on_device(reference=model == "reference" or with_full_kl):
+        with self._on_device(reference=reference or with_full_kl):
             for pack in packs:
-                if model == "reference":
-                    output = self._run_reference(pack, self.head)
-                else:
-                    output = self._run_actor(pack, with_full_kl)
+                output = self._run_reference(pack, self.head) if reference else self._run_policy(pack, with_full_kl)
                 outputs |= _by_branch(pack, output)
         return outputs
 
     def update(self, mini_batch: MiniBatch, lr: float, ends_step: bool = True) -> UpdateResult:
         """One optimizer step, on this rank's part of a mini-batch. `ends_step`: it is the last before generation."""
-        optimizer_stays = self.config.offload_interval == "step"
+        optimizer_stays = self.spec.offload_interval == "step"
         if optimizer_stays:  # its state arrives during the passes, and behind the weights, which are needed first
             self.weights_offloader.wait()
             self.optimizer_offloader.prefetch()
@@ -140,15 +134,15 @@ class Learner:
 
     def accumulate_gradients(self, mini_batch: MiniBatch) -> UpdateResult:
         """Run forward and backward over all micro-batches, and leave the clipped gradient on the weights."""
-        actor, layers = self.config.worker.actor, self.actor.layers
+        settings, layers = self.spec.settings, self.policy.layers
         # In fp16, a mean over many tokens would underflow in the backward pass.
-        loss_scale = max(1.0, mini_batch.total_tokens / 64) if actor.fsdp.mp_param_dtype == "fp16" else 1.0
+        loss_scale = max(1.0, mini_batch.total_tokens / 64) if settings.fsdp.mp_param_dtype == "fp16" else 1.0
         packs = self._packs(mini_batch.trunks, training=True)
         outputs, metrics = self._forward_backward(packs, mini_batch, loss_scale)
         real_packs = [pack for pack in packs if not pack.is_dummy]
         values = torch.stack([*metrics.values()]).tolist() if metrics else []  # one wait for all of them
         return UpdateResult(
-            grad_norm=self.optimizer.clip(actor.max_grad_norm, loss_scale, self.ranks.device),
+            grad_norm=self.optimizer.clip(settings.max_grad_norm, loss_scale, self.ranks.device),
             metrics=dict(zip(metrics, values, strict=True)),
             outputs=self._to_host(mini_batch.trunks, outputs),
             packed_tokens=sum(self._tokens_run(trunk) for pack in real_packs for trunk in pack.trunks),
@@ -166,7 +160,7 @@ class Learner:
         with self._on_device(reference=self.loss.uses_full_kl):
             for index, pack in enumerate(packs):
                 self.gradient_sync.before_backward(last=index == len(packs) - 1)
-                output = self._run_actor(pack, self.loss.uses_full_kl)
+                output = self._run_policy(pack, self.loss.uses_full_kl)
                 if pack.is_dummy:
                     loss, metrics = output.sum() * 0, dict[str, Tensor]()
                 else:
@@ -196,35 +190,34 @@ class Learner:
 
     def rehearse(self, scoring: list[Pack], training: list[Pack]) -> None:
         """Try a memory plan: run these packs beside all that a real step holds, and throw the results away."""
-        self._forward_only(scoring, "actor")
-        if self.config.uses_kl and not self.needs_full_kl:
-            self._forward_only(scoring, "reference")
+        self._forward_only(scoring)
+        if self.spec.reference and not self.spec.full_kl:
+            self._forward_only(scoring, reference=True)
         self.load_optimizer()
-        if self.config.offload_interval != "step":
+        if self.spec.offload_interval != "step":
             self.offload_optimizer()
         self._forward_backward([replace(pack, is_dummy=True) for pack in training], MiniBatch([], 1, 1), loss_scale=1.0)
         self.optimizer.zero_grad()
         self.offload_optimizer()
 
-    def stream_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Yield every weight, whole, for an engine. All ranks must read it to the end."""
-        lora.warn_of_merging(self.config, self.merged_modules)
+    def stream_weights(self, dtype: torch.dtype, merged: Collection[str] = ()) -> Iterator[tuple[str, Tensor]]:
+        """Yield every weight, whole, for an engine. All ranks must read it to the end.
+
+        The LoRA adapters of the `merged` modules are folded into their weights.
+        """
         self.weights_offloader.wait()
-        yield from self.weights.stream(dtype, merges=self._merges)
+        yield from self.weights.stream(dtype, merges=merged.__contains__)
 
-    def weight_specs(self, dtype: torch.dtype) -> WeightSpecs:
+    def weight_specs(self, dtype: torch.dtype, merged: Collection[str] = ()) -> WeightSpecs:
         """Describe what `stream_weights` yields, in its order."""
-        return self.weights.specs(dtype, merges=self._merges)
-
-    def _merges(self, module: str) -> bool:
-        return module in self.merged_modules
+        return self.weights.specs(dtype, merges=merged.__contains__)
 
     def as_colocated_actor(self) -> ColocatedActor:
         """What an engine on the same device may reuse."""
-        settings, paths = self.config.worker.actor, self.fast_paths
+        settings, paths = self.spec.settings, self.fast_paths
         leaves_device = can_offload(self.ranks.device) and settings.offload.offload_params
-        is_resident = not needs_fsdp(self.config, settings.fsdp) and not leaves_device
-        return ColocatedActor(self.actor.model, self.actor.tower, is_resident, paths.kernels, paths.fast_tower)
+        is_resident = not self.spec.needs_fsdp(settings.fsdp) and not leaves_device
+        return ColocatedActor(self.policy.model, self.policy.tower, is_resident, paths.kernels, paths.fast_tower)
 
     def load_optimizer(self) -> None:
         """Bring the optimizer's state to the device. The first call creates it."""
@@ -235,26 +228,26 @@ class Learner:
 
     def offload(self) -> None:
         """Move the weights to the host if the config asks for it, to make room for the engine or another model."""
-        if self._offloads(self.config.worker.actor, "params"):
+        if self._offloads("weights"):
             self.weights_offloader.offload()
 
     def offload_optimizer(self) -> None:
-        if self.optimizer.state and self._offloads(self.config.worker.actor, "optimizer"):
+        if self.optimizer.state and self._offloads("optimizer"):
             self.optimizer_offloader.offload()
 
     def _offload_reference(self) -> None:
-        if self.reference and self._offloads(self.config.worker.ref, "params"):
+        if self.reference and self._offloads("reference"):
             self.reference_offloader.offload()
 
-    def _offloads(self, model: TrainedModelConfig | RefConfig, what: Offloaded) -> bool:
-        return can_offload(self.ranks.device) and self.config.offloads(model, what)
+    def _offloads(self, what: Offloaded) -> bool:
+        return can_offload(self.ranks.device) and self.spec.offloads(what)
 
     def _offloader(self, tensors: Iterable[Tensor]) -> Offloader:
         return Offloader(tensors, self.ranks.device, pinned=self.fast_paths.pinned_offloading)
 
     def _packs(self, trunks: list[Trunk], training: bool) -> list[Pack]:
         """Cut the trunks into micro-batches. Dummy ones give every rank the same number."""
-        budget, padded = Budget.of(self.config, training), not self.actor.is_packed
+        budget, padded = Budget.of(self.spec, training), not self.policy.is_packed
         packs = plan_packs(trunks, budget, padded)
         count = self.ranks.maximum(max(len(packs), 1))
         if not padded:
@@ -262,27 +255,27 @@ class Learner:
         return packs + [dummy_pack() for _ in range(count - len(packs))]
 
     def _tokens_run(self, trunk: Trunk) -> int:
-        return trunk.tokens if self.actor.is_packed else trunk.unshared_tokens
+        return trunk.tokens if self.policy.is_packed else trunk.unshared_tokens
 
-    def _run_actor(self, pack: Pack, with_full_kl: bool) -> Tensor:
+    def _run_policy(self, pack: Pack, with_full_kl: bool) -> Tensor:
         reference_logits = self._run_reference(pack, None) if with_full_kl else None
-        return self.actor(pack, self.head, reference_logits)
+        return self.policy(pack, self.head, reference_logits)
 
     @torch.no_grad()
     def _run_reference(self, pack: Pack, head: Head | None) -> Any:
         """The head's output for the reference, or without a `head` the reference's logits as a `HeadInput`."""
-        with nullcontext() if self.reference else lora.without_adapters(self.actor):
-            result = (self.reference or self.actor)(pack, head)
+        with nullcontext() if self.reference else lora.without_adapters(self.policy):
+            result = (self.reference or self.policy)(pack, head)
         return result if head else HeadInput(*result)
 
     @contextmanager
     def _on_device(self, reference: bool) -> Iterator[None]:
-        """Have the actor's weights on the device for a phase, and the reference's if it runs."""
+        """Have the model's weights on the device for a phase, and the reference's if it runs."""
         self.weights_offloader.wait()
         if reference and self.reference:
             self.reference_offloader.wait()
         yield
-        reshard(self.actor)
+        reshard(self.policy)
         if reference and self.reference:
             reshard(self.reference)
             self._offload_reference()

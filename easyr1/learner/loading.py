@@ -7,28 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from easyr1.config.schema import Config, FsdpConfig
+from easyr1.config.schema import FsdpConfig, ModelConfig, RefConfig
 from easyr1.learner import lora
 from easyr1.learner.policy import Policy
 from easyr1.learner.ranks import Ranks, wait_while_others_load
-from easyr1.learner.sharding import assign, needs_fsdp, shard
+from easyr1.learner.sharding import assign, shard
+from easyr1.learner.spec import LearnerSpec
 from easyr1.messages import UserError
+from easyr1.models.device_ops import use_fastest_matmuls
 from easyr1.models.host_cache import HostCache
 from easyr1.models.packed_model import audio_parameters, tower_parameters
-from easyr1.models.products import use_fastest_products
 from easyr1.models.prompt_format import PromptFormat
-from easyr1.models.registry import attach_packed_model, takes_packed_path
+from easyr1.models.registry import attach_packed_model, why_no_sharing
 from easyr1.models.source import DTYPES, empty_model, load_pretrained
 
 
 def load_policy(
-    config: Config, prompt_format: PromptFormat, ranks: Ranks, trainable: bool, values: bool = False
+    spec: LearnerSpec, prompt_format: PromptFormat, ranks: Ranks, reference: RefConfig | None = None
 ) -> Policy:
-    """Load the actor, or with `trainable` false the reference. With `values`, the head has one output, at zero."""
-    settings = config.worker.actor.model
-    fsdp = config.worker.actor.fsdp if trainable else config.worker.ref.fsdp
+    """Load the model, or with `reference` its frozen copy. A critic's head has one output, which starts at zero."""
+    settings, trainable, values = spec.settings.model, reference is None, spec.role == "critic"
+    fsdp = (reference or spec.settings).fsdp
     stored, computed = DTYPES[fsdp.torch_dtype], DTYPES[fsdp.mp_param_dtype]
-    model = trainable_model(config, stored, trainable, values)
+    model = trainable_model(settings, stored, trainable, values)
     for parameter in model.parameters():  # a weight that never moves needs no master copy
         parameter.data = parameter.data.to(computed if trainable and not parameter.requires_grad else stored)
 
@@ -37,27 +38,26 @@ def load_policy(
         not any(weight.requires_grad for weight in in_tower) if trainable else settings.freeze_vision_tower
     )
     tower = None
-    if takes_packed_path(config, model.config):
+    if spec.settings.padding_free and not why_no_sharing(model.config):
         cache = HostCache(settings.vision_cache_gb * 2**30) if tower_is_frozen else None
         tower = attach_packed_model(model, prompt_format, cache)
-    use_fastest_products(model, ranks.device)
+    use_fastest_matmuls(model, ranks.device)
     policy = Policy(model, prompt_format, tower, ranks)
 
     # Cache hits differ by rank, so a frozen tower must need no collective.
     unsharded = in_tower if tower_is_frozen else set()
     for parameter in unsharded:
         parameter.data = parameter.data.to(computed)
-    sharded = needs_fsdp(config, fsdp)
+    sharded = spec.needs_fsdp(fsdp)
     if sharded:
         shard(policy, fsdp, unsharded)
     _allocate(policy, on_cpu=fsdp.enable_cpu_offload, sharded=sharded)
-    _fill(policy, config, fsdp, blank=model.get_output_embeddings().weight if values else None)
+    _fill(policy, spec, fsdp, blank=model.get_output_embeddings().weight if values else None)
     return policy
 
 
-def trainable_model(config: Config, dtype: torch.dtype, trainable: bool, values: bool = False) -> Any:
+def trainable_model(settings: ModelConfig, dtype: torch.dtype, trainable: bool, values: bool = False) -> Any:
     """The model on the meta device, with its LoRA adapters, and with `requires_grad` on what is trained."""
-    settings = config.worker.actor.model
     model = empty_model(settings, dtype, tied=not values)
     if values:
         width = model.get_output_embeddings().in_features
@@ -102,13 +102,13 @@ def move_unsharded(policy: nn.Module, device: torch.device) -> None:
             tensor.data = tensor.data.to(device)
 
 
-def _fill(policy: Policy, config: Config, fsdp: FsdpConfig, blank: Tensor | None) -> None:
+def _fill(policy: Policy, spec: LearnerSpec, fsdp: FsdpConfig, blank: Tensor | None) -> None:
     """Copy the pretrained weights into the shards. LoRA's adapters, and the `blank` tensor, start afresh."""
     ranks = policy.ranks
     from_rank_0 = fsdp.enable_rank0_init and ranks.size > 1
     source: dict[str, Tensor] = {}
     if ranks.rank == 0 or not from_rank_0:
-        pretrained = load_pretrained(config.worker.actor.model)
+        pretrained = load_pretrained(spec.settings.model)
         source = dict(pretrained.named_parameters(remove_duplicate=False)) | dict(pretrained.named_buffers())
     if ranks.size > 1:
         wait_while_others_load()
@@ -117,6 +117,6 @@ def _fill(policy: Policy, config: Config, fsdp: FsdpConfig, blank: Tensor | None
         if blank is not None and target is blank:
             assign(target, torch.zeros(target.shape), ranks.device, from_rank_0=False)
         elif lora.is_adapter(name):
-            assign(target, lora.initial_adapter(name, target.shape, config.data.seed), ranks.device, from_rank_0=False)
+            assign(target, lora.initial_adapter(name, target.shape, spec.seed), ranks.device, from_rank_0=False)
         else:
             assign(target, source[name].detach() if source else None, ranks.device, from_rank_0)

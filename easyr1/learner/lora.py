@@ -3,16 +3,14 @@
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from easyr1.config.schema import Config, LoraConfig
-from easyr1.engines.protocol import adapted_module
-from easyr1.engines.registry import engine_type
+from easyr1.config.schema import LoraConfig
 from easyr1.messages import UserError, warn_once
 
 ADAPTER = "default"
@@ -52,24 +50,6 @@ def plain_name(name: str) -> str:
 
 def is_adapter(name: str) -> bool:
     return ".lora_A." in name or ".lora_B." in name
-
-
-def merged_modules(config: Config, model_config: Any, weight_names: Iterable[str]) -> dict[str, str]:
-    """The modules whose adapters the run's engine cannot take, and so gets merged in, with the reason for each."""
-    why_merged = engine_type(config).why_merged
-    adapted = filter(None, map(adapted_module, weight_names))
-    return {module: reason for module in adapted if (reason := why_merged(config, model_config, module))}
-
-
-def warn_of_merging(config: Config, merged: dict[str, str]) -> None:
-    """Say once which adapters are merged, unless that is in fp32, which loses nothing that matters."""
-    dtype = config.worker.rollout.dtype
-    if merged and dtype != "fp32":
-        module, reason = next(iter(merged.items()))
-        warn_once(
-            f"{engine_type(config).title} gets {len(merged)} LoRA adapters, such as that of {module}, merged into the "
-            f"weights and rounded to {dtype}, which loses most of a small update. That is because {reason}."
-        )
 
 
 def initial_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:

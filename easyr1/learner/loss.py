@@ -10,13 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from easyr1.algorithms.averaging import token_weight
 from easyr1.config.schema import TrainedModelConfig
-from easyr1.models.transfers import to_device
+from easyr1.models.device_ops import to_device
 from easyr1.records import Branch, MiniBatch, TokenScores
 
 Outputs = TypeVar("Outputs")
 LossAndMetrics = tuple[Tensor, dict[str, Tensor]]  # all scalars
+
+
+def token_weight(mode: str, length: int, total_tokens: int, total_responses: int, max_response_length: int) -> float:
+    """The weight of each token of a response in the mean loss. The totals are those of the whole mini-batch.
+
+    With the mean as a weight per token, no split into micro-batches or ranks can change it.
+    """
+    divisors = {
+        "token": total_tokens,
+        "seq": total_responses * length,
+        "constant": total_responses * max_response_length,
+    }
+    return 1 / max(divisors[mode], 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,9 +21,8 @@ from functools import cached_property
 
 import numpy as np
 
-from easyr1.config.schema import Config
+from easyr1.learner.spec import LearnerSpec
 from easyr1.models.attention import Segment
-from easyr1.models.plain import continued_positions
 from easyr1.records import Branch, Prompt, Trunk, branches_of
 
 
@@ -35,19 +34,19 @@ class Budget:
     responses: float = math.inf
 
     @classmethod
-    def of(cls, config: Config, training: bool) -> "Budget":
-        """The config's budget for a pass with gradients, or without. The ranks of a Ulysses group pool theirs."""
-        actor, data = config.worker.actor, config.data
+    def of(cls, spec: LearnerSpec, training: bool) -> "Budget":
+        """A model's budget for a pass with gradients, or without. The ranks of a Ulysses group pool theirs."""
+        settings = spec.settings
         if training:
-            rows = actor.micro_batch_size_per_device_for_update
+            rows = settings.micro_batch_size_per_device_for_update
         else:
-            rows = actor.micro_batch_size_per_device_for_experience
-        if not actor.dynamic_batching:
-            return cls(responses=rows * actor.ulysses_size)
-        tokens = actor.max_tokens_per_pack
+            rows = settings.micro_batch_size_per_device_for_experience
+        if not settings.dynamic_batching:
+            return cls(responses=rows * settings.ulysses_size)
+        tokens = settings.max_tokens_per_pack
         if not isinstance(tokens, int):  # unset, or `auto` where there is no GPU to choose for
-            tokens = rows * (data.max_prompt_length + data.max_response_length)
-        return cls(tokens=tokens * actor.ulysses_size)
+            tokens = rows * spec.max_sequence_tokens
+        return cls(tokens=tokens * settings.ulysses_size)
 
     def holds(self, tokens: int, responses: int) -> bool:
         return tokens <= self.tokens and responses <= self.responses
@@ -114,7 +113,7 @@ def flatten(pack: Pack, multiple: int = 1) -> PackedSequence:
                 # The last turn's prompt already holds all of the chain's earlier turns.
                 last_prompt, response = trunk.prompt_of(chain[-1]), chain[-1].ids[:-1]
                 ids += [last_prompt.ids[prompt_length:], response]
-                positions += [last_prompt.positions[:, prompt_length:], continued_positions(last_prompt, len(response))]
+                positions += [last_prompt.positions[:, prompt_length:], last_prompt.continued_positions(len(response))]
                 segments.append(Segment(fed_tokens, prompt_segment))
                 length += fed_tokens
     if padding := max(-length % multiple, 2 * multiple - length):

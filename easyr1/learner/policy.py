@@ -1,24 +1,26 @@
 """The forward pass over one pack: vision tower, embedding, decoder and head."""
 
+import itertools
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from easyr1.learner.media_exchange import local_features
 from easyr1.learner.packing import Pack, flatten
 from easyr1.learner.ranks import Ranks
+from easyr1.models.device_ops import to_device
 from easyr1.models.head import Head, HeadInput
 from easyr1.models.layer_stack import LayerStack
-from easyr1.models.packed_model import decoder_layers, tower_parameters
+from easyr1.models.packed_model import Span, decoder_layers, tower_parameters
 from easyr1.models.plain import padded_rows, run_model
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.tower import Tower
-from easyr1.models.transfers import to_device
-from easyr1.models.ulysses import UlyssesLayout, sum_over_ranks
+from easyr1.models.ulysses import UlyssesLayout, exchange_rows, sum_over_ranks
+from easyr1.records import Medium
 
 
 class Policy(nn.Module):
@@ -134,3 +136,45 @@ class _Anchor(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
         zero = torch.zeros_like(upstream)
         return tuple(zero.expand(shape) for shape in ctx.shapes)
+
+
+def local_features(
+    tower: Tower, media: list[Medium], slot_ranks: np.ndarray, group: dist.ProcessGroup | None, anchor: Tensor
+) -> Tensor:
+    """The features for this rank's placeholders, in order. Under Ulysses the ranks split the tower's work.
+
+    `slot_ranks` says whose slice each of the pack's placeholders is in. `anchor` is a zero of the right dtype that has
+    a gradient if the tower does, so that a rank with nothing to encode still joins the backward exchange.
+    """
+    if group is None:
+        return tower.features([tower.whole(medium) for medium in media], anchor.device)
+    me, ranks = group.rank(), group.size()
+    spans, owners = _share_out(tower, media, ranks)
+    if mine := [span for span, owner in zip(spans, owners, strict=True) if owner == me]:
+        features = tower.features(mine, anchor.device).to(anchor.dtype)
+    else:
+        features = anchor.expand(0, tower.packed_model.feature_width)
+
+    slot_owners = np.repeat(owners, [tower.tokens(span) for span in spans])
+    senders = slot_owners[slot_ranks == me]
+    sent, received = (
+        np.bincount(peers, minlength=ranks).tolist() for peers in (slot_ranks[slot_owners == me], senders)
+    )
+    arrived = exchange_rows(features, sent, received, group)  # ordered by sender
+    order = np.argsort(np.argsort(senders, kind="stable"))
+    return arrived.index_select(0, to_device(order, anchor.device))
+
+
+def _share_out(tower: Tower, media: list[Medium], ranks: int) -> tuple[list[Span], list[int]]:
+    """Cut the media into spans, and choose the rank that encodes each."""
+    spans, owners, load = [], [], [0] * ranks
+    for medium in media:
+        pieces = tower.whole(medium).stop
+        parts = min(pieces, ranks)
+        for part, edges in enumerate(itertools.pairwise(pieces * cut // parts for cut in range(parts + 1))):
+            spans.append(Span(medium, *edges))
+            # A frozen tower's span always goes to the same rank, whose cache may hold it.
+            home = (sum(medium.digest.encode()) + part) % ranks
+            owners.append(home if tower.cache is not None else load.index(min(load)))
+            load[owners[-1]] += tower.tokens(spans[-1])
+    return spans, owners

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from easyr1.config.schema import Config
 from easyr1.learner.loading import trainable_model
 from easyr1.learner.policy import Policy
+from easyr1.learner.spec import LearnerSpec
 from easyr1.models.attention import Segment
+from easyr1.models.device_ops import use_fastest_matmuls
 from easyr1.models.layer_stack import LayerStack
 from easyr1.models.packed_model import Kernels, Span, decoder_layers, tower_parameters
-from easyr1.models.products import use_fastest_products
 from easyr1.models.registry import attach_packed_model
 from easyr1.models.source import DTYPES
 from easyr1.models.ulysses import UlyssesLayout, without_exchanges
@@ -29,13 +29,13 @@ IMAGE_ROWS = slice(7, 30)
 
 
 class Probe:
-    def __init__(self, config: Config, policy: Policy, kernels: Kernels) -> None:
-        actor, self.ranks = config.worker.actor, policy.ranks
-        self.dtype = DTYPES[actor.fsdp.mp_param_dtype]
-        model = trainable_model(config, self.dtype, trainable=True)
+    def __init__(self, spec: LearnerSpec, policy: Policy, kernels: Kernels) -> None:
+        settings, self.ranks = spec.settings, policy.ranks
+        self.dtype = DTYPES[settings.fsdp.mp_param_dtype]
+        model = trainable_model(settings.model, self.dtype, trainable=True)
         self.packed_model = attach_packed_model(model, policy.format, None).packed_model
         self.packed_model.kernels = kernels
-        use_fastest_products(model, self.ranks.device)  # as the real model does, or it would compile other graphs
+        use_fastest_matmuls(model, self.ranks.device)  # as the real model does, or it would compile other graphs
         layers = _keep_one_of_each_kind(decoder_layers(model), self.packed_model.layer_shapes)
         del self.packed_model.tower_blocks[1:]
         tables = [module for module in self.packed_model.decoder.modules() if isinstance(module, nn.Embedding)]
@@ -45,7 +45,7 @@ class Probe:
         self.tower_weights: list[Tensor] = list(tower_parameters(model).values())
         self.layers = LayerStack(layers, falls_back=False)
         self.blocks = LayerStack(self.packed_model.tower_blocks, falls_back=False)
-        self.checkpointing = [0, len(layers)] if actor.model.enable_gradient_checkpointing else [0]
+        self.checkpointing = [0, len(layers)] if settings.model.enable_gradient_checkpointing else [0]
 
     @torch.no_grad()
     def _fill(self, model: nn.Module, real: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ _LONGEST_LOAD = timedelta(hours=6)
 def wait_while_others_load() -> None:
     """A barrier outside the collective timeout, for ranks that are downloading or reading a model."""
     if dist.is_initialized() and dist.get_world_size() > 1 and "gloo" in dist.get_backend():
-        group = dist.new_group(backend="gloo", timeout=_LONGEST_LOAD)
+        group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_LOAD)
         dist.barrier(group)
         dist.destroy_process_group(group)
 
@@ -42,11 +43,10 @@ class Ranks:
     def mesh(self, fsdp_size: int) -> DeviceMesh:
         """FSDP's mesh. Its last dimension shards, and a first one replicates."""
         if not 0 < fsdp_size < self.size:
-            return DeviceMesh.from_group(
-                dist.new_group(timeout=self.timeout), self.device.type, mesh_dim_names=("fsdp",)
-            )
+            group: Any = dist.new_group(timeout=self.timeout)
+            return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("fsdp",))
         grid = torch.arange(self.size).view(-1, fsdp_size)
-        groups = [dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)[0] for rows in (grid.T, grid)]
+        groups: Any = [dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)[0] for rows in (grid.T, grid)]
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=("ddp", "fsdp"))
 
     def maximum(self, value: int) -> int:

@@ -9,18 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from easyr1.config.schema import Config, FsdpConfig
+from easyr1.config.schema import FsdpConfig
 from easyr1.learner.policy import Policy
 from easyr1.models.packed_model import decoder_layers
 from easyr1.models.source import DTYPES
 
 WHOLE_GRADIENT_SHARE = 0.1  # of a device's memory, up to which gradients stay unreduced between micro-batches
-
-
-def needs_fsdp(config: Config, fsdp: FsdpConfig) -> bool:
-    """Whether a model goes under FSDP. A single rank needs it too, for mixed precision or CPU offload."""
-    offloads = fsdp.enable_cpu_offload and config.trainer.device == "cuda"
-    return config.learner_ranks > 1 or fsdp.torch_dtype != fsdp.mp_param_dtype or offloads
 
 
 def shard(policy: Policy, fsdp: FsdpConfig, unsharded: set[nn.Parameter]) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from easyr1.config.schema import Config
 from easyr1.learner.packing import Budget
+from easyr1.learner.spec import LearnerSpec
 from easyr1.memory.model_size import ModelSize, Stack
 from easyr1.models.head import _CHUNK_ELEMENTS
 from easyr1.models.source import DTYPES
@@ -22,7 +23,7 @@ class Longest(NamedTuple):
     responses: int | None = None  # the most that a row holds, for SFT. Otherwise a prompt has `worker.rollout.n`.
 
     def group_size(self, config: Config) -> int:
-        return config.worker.rollout.n if config.trains_on_samples else self.responses or 1
+        return config.worker.rollout.n if config.needs.rollouts else self.responses or 1
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,11 @@ class PackLoad:
     accumulates_gradients: bool  # a rank's part of the batch takes more than one such pack
 
     @classmethod
-    def of(cls, config: Config, longest: Longest, packed: bool, training: bool) -> "PackLoad":
-        actor, n, budget = config.worker.actor, longest.group_size(config), Budget.of(config, training)
+    def of(cls, config: Config, spec: LearnerSpec, longest: Longest, packed: bool, training: bool) -> "PackLoad":
+        settings, n, budget = spec.settings, longest.group_size(config), Budget.of(spec, training)
         prompt, response = longest.prompt, config.data.max_response_length
-        batch = actor.global_batch_size if training else config.data.rollout_batch_size
-        groups = math.ceil(batch * actor.ulysses_size / config.learner_ranks)  # on one data-parallel rank
+        batch = settings.global_batch_size if training else config.data.rollout_batch_size
+        groups = math.ceil(batch * settings.ulysses_size / config.learner_ranks)  # on one data-parallel rank
         if not packed:
             rows = max(1, int(min(n, budget.responses, budget.tokens / (prompt + response))))
             tokens = rows * (prompt + response)
@@ -70,16 +71,15 @@ class Activations:
     `training` chooses between a pass of the update and a pass that only computes log-probs.
     """
 
-    def __init__(self, config: Config, size: ModelSize, longest: Longest, training: bool) -> None:
+    def __init__(self, config: Config, spec: LearnerSpec, size: ModelSize, longest: Longest, training: bool) -> None:
         self.config, self.size, self.longest = config, size, longest
-        actor = config.worker.actor
-        full_kl = config.uses_kl and config.algorithm.kl_penalty == "full"
-        self.with_reference = full_kl and config.algorithm.use_kl_loss == training  # both models run in one pass
-        self.packed = actor.padding_free and size.can_pack
-        self.load = PackLoad.of(config, longest, self.packed, training)
-        self.itemsize = DTYPES[actor.fsdp.mp_param_dtype].itemsize  # bytes per activation
-        self.ranks, self.compiled = actor.ulysses_size, config.compiles_layers and self.packed
-        self.checkpointed = min(actor.model.layers_to_checkpoint, size.decoder.layers)  # if any, the tower is too
+        settings = spec.settings
+        self.with_reference = spec.full_kl and config.algorithm.use_kl_loss == training  # both models run in one pass
+        self.packed = settings.padding_free and size.can_pack
+        self.load = PackLoad.of(config, spec, longest, self.packed, training)
+        self.itemsize = DTYPES[settings.fsdp.mp_param_dtype].itemsize  # bytes per activation
+        self.ranks, self.compiled = settings.ulysses_size, config.compiles_layers and self.packed
+        self.checkpointed = min(settings.model.layers_to_checkpoint, size.decoder.layers)  # if any, the tower is too
         self.tokens = self.load.tokens / self.ranks
         self.patches = self.load.media_tokens * size.patches_per_token / self.ranks
         if self.packed and not size.tower_trains:  # it takes one medium at a time, or on a GPU a batch of small ones

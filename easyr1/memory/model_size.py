@@ -1,16 +1,17 @@
 """The sizes that decide a model's memory, read from a copy on the meta device."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from easyr1.config.schema import Config
-from easyr1.learner.critic import as_actor
+from easyr1.engines.registry import merged_modules
 from easyr1.learner.loading import trainable_model
-from easyr1.learner.teacher import teacher_as_actor
+from easyr1.learner.lora import plain_name
+from easyr1.learner.spec import LearnerSpec, learner_specs
 from easyr1.models.layer_shapes import AttentionShape, StateShape, active_experts, layer_shapes
 from easyr1.models.packed_model import decoder_layers, tower_parameters
 from easyr1.models.prompt_format import PromptFormat
@@ -82,19 +83,23 @@ class ModelSize:
     tower_trains: bool
     patches_per_token: int
     can_pack: bool  # the architecture allows the packed forward
-    critic: "ModelSize | None" = None
-    teacher: "ModelSize | None" = None
+    largest_merged: int = 0  # the largest weight that gets its LoRA adapter merged in on the way to the engine
+    others: dict[str, "ModelSize"] = field(default_factory=dict)  # the actor's has any critic's and teacher's
+
+    def of(self, role: str) -> "ModelSize":
+        return self if role == "actor" else self.others[role]
 
 
 def size_up(config: Config, prompt_format: PromptFormat) -> ModelSize:
     """The size of the actor, with those of any critic and teacher. It loads no weights."""
-    critic = _size_of_actor(as_actor(config), prompt_format) if config.uses_critic else None
-    teacher = _size_of_actor(teacher_as_actor(config), prompt_format) if config.uses_teacher else None
-    return replace(_size_of_actor(config, prompt_format), critic=critic, teacher=teacher)
+    sizes = {role: _size_of(config, spec, prompt_format) for role, spec in learner_specs(config).items()}
+    return replace(sizes.pop("actor"), others=sizes)
 
 
-def _size_of_actor(config: Config, prompt_format: PromptFormat) -> ModelSize:
-    model = trainable_model(config, torch.float32, trainable=True)
+def _size_of(config: Config, spec: LearnerSpec, prompt_format: PromptFormat) -> ModelSize:
+    model = trainable_model(spec.settings.model, torch.float32, trainable=True)
+    weights = {plain_name(name): weight for name, weight in model.named_parameters()}
+    merged = merged_modules(config, model.config, weights)
     layers, in_tower = decoder_layers(model), set(tower_parameters(model).values())
     tower = ParameterCount.of(in_tower)
     outside_root = {parameter for layer in layers for parameter in layer.parameters()}
@@ -115,6 +120,7 @@ def _size_of_actor(config: Config, prompt_format: PromptFormat) -> ModelSize:
         tower_trains=bool(tower.trained),
         patches_per_token=packed_model(model, prompt_format).patches_per_token if packed_model else 1,
         can_pack=why_no_sharing(model.config) is None,
+        largest_merged=max((weights[f"{module}.weight"].numel() for module in merged), default=0),
     )
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from easyr1.config.checks import trained_models
 from easyr1.config.fields import Overrides, overridden
 from easyr1.config.schema import Config, TrainedModelConfig
 from easyr1.memory.activations import Longest
@@ -33,7 +32,7 @@ def has_automatic_keys(config: Config) -> bool:
     """Whether any memory key is `auto` and matters to this run, so that there is something to plan."""
     if config.trainer.val_only:
         return False
-    models = trained_models(config).values()
+    models = config.trained_models.values()
     return any(_chooses_layers(model) or _chooses_pack(model) for model in models) or _chooses_interval(config)
 
 
@@ -63,10 +62,8 @@ class Planner:
 
     def __init__(self, config: Config, size: ModelSize, longest: Longest, card_bytes: float) -> None:
         self.config, self.size, self.longest, self.card_bytes = config, size, longest, card_bytes
-        self.models = trained_models(config)
-        self.layers = {"actor": size.decoder.layers}
-        if size.critic:
-            self.layers["critic"] = size.critic.decoder.layers
+        self.models = config.trained_models
+        self.layers = {role: size.of(role).decoder.layers for role in self.models}
 
     @property
     def first_limits(self) -> Limits:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from easyr1.config.checks import trained_models
 from easyr1.config.schema import Config
 from easyr1.memory.model_size import ModelSize
 from easyr1.models.source import DTYPES
@@ -31,8 +30,8 @@ def storage_needs(config: Config, size: ModelSize) -> StorageNeeds:
         shards = fsdp_size if 0 < fsdp_size < config.learner_ranks else config.learner_ranks
         return total / shards * min(config.learner_ranks, config.trainer.n_gpus_per_node)
 
-    for role, settings in trained_models(config).items():
-        counts = (size.critic if role == "critic" and size.critic else size).whole
+    for role, settings in config.trained_models.items():
+        counts = size.of(role).whole
         stored, computed = (
             DTYPES[name or "fp32"].itemsize for name in (settings.fsdp.torch_dtype, settings.fsdp.mp_param_dtype)
         )
@@ -58,7 +57,7 @@ def storage_needs(config: Config, size: ModelSize) -> StorageNeeds:
             and config.trainer.device == "cuda"
             and (frozen.offload.offload_params or frozen.fsdp.enable_cpu_offload)
         ):
-            counts = (size.teacher if role == "teacher" and size.teacher else size).whole
+            counts = size.others.get(role, size).whole
             host += per_node(counts.total * DTYPES[frozen.fsdp.torch_dtype or "fp32"].itemsize, frozen.fsdp.fsdp_size)
     exported = DTYPES["fp32"].itemsize if config.exports_fp32 else _HALF
     return StorageNeeds(checkpoint, size.whole.total * _HALF, size.whole.total * exported, host)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from easyr1.config.schema import Config
 from easyr1.learner.learner import Learner
 from easyr1.learner.packing import Budget, Pack, dummy_pack, plan_packs
 from easyr1.memory.activations import Longest
@@ -15,17 +16,19 @@ from easyr1.records import Branch, LocalPixels, MediaShape, Medium, Prompt, Size
 _IMAGE_SIDES = (896, 448, 224, 112, 56)
 
 
-def try_worst_packs(learner: Learner, longest: Longest) -> None:
+def try_worst_packs(learner: Learner, config: Config, longest: Longest) -> None:
     """Run the largest packs that a step could hold, without changing a weight. All ranks call it together."""
-    config = learner.config
-    prompt = _longest_prompt(learner.actor.format, longest)
+    prompt = _longest_prompt(learner.policy.format, longest)
     # The head and the keys grow with the responses, and the tower with the number of prompts in a pack.
     lengths = [config.data.max_response_length, 2] if prompt.media else [config.data.max_response_length]
     n = longest.group_size(config)
     learner.rehearse(
-        scoring=[_fullest_pack(learner, prompt, length, n, training=False) for length in lengths],
+        scoring=[_fullest_pack(learner, config, prompt, length, n, training=False) for length in lengths],
         # The dummy goes first, so that the others run beside gradients, as all but the first of a mini-batch do.
-        training=[dummy_pack(), *(_fullest_pack(learner, prompt, length, n, training=True) for length in lengths)],
+        training=[
+            dummy_pack(),
+            *(_fullest_pack(learner, config, prompt, length, n, training=True) for length in lengths),
+        ],
     )
 
 
@@ -39,14 +42,13 @@ def spare_share(device: torch.device) -> float:
     return spare / total
 
 
-def _fullest_pack(learner: Learner, prompt: Prompt, response_length: int, n: int, training: bool) -> Pack:
-    config, actor = learner.config, learner.config.worker.actor
-    budget = Budget.of(config, training)
-    batch = actor.global_batch_size if training else config.data.rollout_batch_size
-    groups = math.ceil(batch * actor.ulysses_size / config.learner_ranks)
-    if (
-        config.worker.agent.enabled and config.trains_on_samples
-    ):  # each turn of each episode may have a prompt of its own
+def _fullest_pack(
+    learner: Learner, config: Config, prompt: Prompt, response_length: int, n: int, training: bool
+) -> Pack:
+    settings, budget = learner.spec.settings, Budget.of(learner.spec, training)
+    batch = settings.global_batch_size if training else config.data.rollout_batch_size
+    groups = math.ceil(batch * settings.ulysses_size / config.learner_ranks)
+    if config.trains_agent:  # each turn of each episode may have a prompt of its own
         groups *= n * config.worker.agent.max_turns
     groups = int(min(groups, budget.responses, budget.tokens / len(prompt.ids) + 1))
     ids, log_probs = np.zeros(response_length, np.int64), np.zeros(response_length, np.float32)
@@ -57,7 +59,7 @@ def _fullest_pack(learner: Learner, prompt: Prompt, response_length: int, n: int
         )
         for group in range(groups)
     ]
-    packs = plan_packs(trunks, budget, padded=not learner.actor.is_packed)
+    packs = plan_packs(trunks, budget, padded=not learner.policy.is_packed)
     return max(packs, key=lambda pack: sum(trunk.tokens for trunk in pack.trunks))
 
 

@@ -1,20 +1,19 @@
 """PPO (arXiv 1707.06347): advantages by GAE from a critic, which trains beside the actor."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from easyr1.algorithms.advantages import Advantages, GroupRewards, whiten
 from easyr1.algorithms.values import clipped_value_loss, explained_variance, gae
+from easyr1.checkpoint.state import MethodState
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
-from easyr1.learner.critic import require_same_prompts
 from easyr1.learner.loss import CriticLoss, LossAndMetrics, Losses, MicroBatch
 from easyr1.methods.batch import Batch
 from easyr1.methods.protocol import Method
-from easyr1.methods.shared.critic import compute_values
+from easyr1.methods.shared.critic import compute_values, require_same_prompts
 from easyr1.methods.shared.policy_gradient import PolicyGradient
 from easyr1.methods.shared.policy_loss import PolicyLoss
 from easyr1.methods.shared.updater import Updater
@@ -39,14 +38,10 @@ class ValueLoss(CriticLoss):
 
 
 class Ppo(Method):
-    @staticmethod
-    def is_selected(config: Config) -> bool:
-        return config.algorithm.adv_estimator == "gae"
-
     def __init__(self, config: Config, prompt_format: PromptFormat) -> None:
         self.config, self.policy_loss = config, PolicyLoss(config)
         self.losses = Losses(actor=self.policy_loss)
-        if config.uses_critic:  # a run that only validates loads none
+        if config.needs.critic:  # a run that only validates loads none
             require_same_prompts(config, prompt_format)
             self.losses = Losses(actor=self.policy_loss, critic=ValueLoss(config))
 
@@ -90,9 +85,9 @@ class Ppo(Method):
             metrics |= self.stages.update_actor(batch)
         return metrics
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> MethodState:
         return self.stages.state_dict() | {"critic_skips": self.critic.skips}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: MethodState) -> None:
         self.stages.load_state_dict(state)
-        self.critic.skips = state.get("critic_skips", 0)
+        self.critic.skips = state["critic_skips"]

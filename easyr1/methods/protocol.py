@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 
+from easyr1.checkpoint.state import MethodState, new_method_state
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
 from easyr1.learner.loss import Losses
@@ -18,32 +19,10 @@ from easyr1.tracking.stopwatch import Stopwatch
 FileWriter = Callable[[Path], None]  # adds files to a checkpoint's folder, from another thread
 
 
-class Stateful(Protocol):
-    """Something whose state a checkpoint stores as JSON."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
-
-@runtime_checkable
-class KeepsFiles(Protocol):
-    """A `Stateful` that also has state too large for JSON."""
-
-    def writer(self) -> FileWriter:
-        """A function that writes the state as it is now, however it changes before the function is called."""
-
-    def read(self, checkpoint: Path) -> None: ...
-
-
-class CheckpointPart(NamedTuple):
-    key: str  # in the checkpoint's JSON. It is part of the stored format.
-    title: str | None  # for the line that says what a resumed run has restored. None: not worth a mention.
-    owner: Stateful
-
-
-class Curriculum(Stateful, Protocol):
+class Curriculum(Protocol):
     """A method's own source of tasks. A step draws them first, and fills up from the training data."""
+
+    failures: list[dict[str, Any]]  # the rows that it makes new tasks from. A checkpoint stores them.
 
     def new_tasks(
         self, step: int, first_prompts: Callable[[list[Task]], list[Prompt | None]]
@@ -60,13 +39,8 @@ class Method(ABC):
     A run calls `__init__` once, `start` whenever it has new workers, and then `prepare` and `update` in every step.
     """
 
-    losses: Losses  # set by `__init__`. It has a critic's loss if `config.uses_critic`.
+    losses: Losses  # set by `__init__`. It has a critic's loss if `config.needs.critic`.
     curriculum: Curriculum | None = None  # set by `start`, if at all
-
-    @staticmethod
-    @abstractmethod
-    def is_selected(config: Config) -> bool:
-        """Whether the config's keys ask for this method."""
 
     @abstractmethod
     def __init__(self, config: Config, prompt_format: PromptFormat) -> None:
@@ -94,13 +68,17 @@ class Method(ABC):
         """Per-token values [tokens] of some validation groups, by name. Their means are logged as `val/<name>`."""
         return {}
 
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> MethodState:
+        """What a checkpoint must hold for this method, beside the models."""
+        return new_method_state()
 
-    @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: MethodState) -> None:  # noqa: B027
         """The state may be another method's, since a resumed run can change its method."""
 
-    def checkpoint_parts(self) -> list[CheckpointPart]:
-        """All that a checkpoint must hold for this method, beside the models."""
-        return [CheckpointPart("algorithm", "KL and estimator state", self)]
+    def file_writers(self) -> list[FileWriter]:
+        """Functions that write any state that is too large for JSON, as it is now, whenever they are called."""
+        return []
+
+    def read_files(self, checkpoint: Path) -> dict[str, bool]:
+        """Read what `file_writers` wrote. Returns whether the checkpoint had each thing, by its name in messages."""
+        return {}

@@ -1,4 +1,4 @@
-"""The methods, and which one a config asks for."""
+"""The methods, by the names under which `config/methods.py` declares what each needs."""
 
 from easyr1.config.schema import Config
 from easyr1.methods.distill.on_policy import OnPolicyDistillation
@@ -11,18 +11,16 @@ from easyr1.methods.sft import Sft
 from easyr1.methods.webrl.method import WebRl
 from easyr1.models.prompt_format import PromptFormat
 
-# The first whose `is_selected` holds is used. GRPO's always does, so it stays last.
-METHODS: list[type[Method]] = [
-    Sft,
-    OnPolicyDistillation,
-    WebRl,
-    Ppo,
-    Rlsd,
-    Sdar,
-    Grpo,
-]
+METHODS: dict[str, type[Method]] = {
+    "grpo": Grpo,
+    "rlsd": Rlsd,
+    "sdar": Sdar,
+    "ppo": Ppo,
+    "webrl": WebRl,
+    "sft": Sft,
+    "distill": OnPolicyDistillation,
+}
 
 
 def create_method(config: Config, prompt_format: PromptFormat) -> Method:
-    selected = next(method for method in METHODS if method.is_selected(config))
-    return selected(config, prompt_format)
+    return METHODS[config.method.name](config, prompt_format)

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from easyr1.checkpoint.state import MethodState, new_method_state
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
 from easyr1.learner.loss import ActorLoss, LossAndMetrics, Losses, MicroBatch
@@ -30,10 +30,6 @@ class CrossEntropy(ActorLoss):
 
 
 class Sft(Method):
-    @staticmethod
-    def is_selected(config: Config) -> bool:
-        return config.algorithm.method == "sft"
-
     def __init__(self, config: Config, prompt_format: PromptFormat) -> None:
         self.config, self.losses = config, Losses(actor=CrossEntropy(config))
 
@@ -65,11 +61,11 @@ class Sft(Method):
         scores = self.workers.compute_log_probs(Batch(0, groups).trunks, "actor")
         return {"sft_loss": -np.concatenate([branch_scores.log_probs for branch_scores in scores])}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"skips": self.actor.skips}
+    def state_dict(self) -> MethodState:
+        return new_method_state() | {"skips": self.actor.skips}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.actor.skips = state.get("skips", 0)
+    def load_state_dict(self, state: MethodState) -> None:
+        self.actor.skips = state["skips"]
 
 
 def _sharing_equal_prompts(mini_batch: MiniBatch) -> MiniBatch:

@@ -10,7 +10,7 @@ A pack is one row of tokens, made of segments. Here a prompt P of 3 tokens has t
                            A      x x x x x .
     Segment(1, prompt=0)   B      x x x . . x
 
-A layer's `Reach` may narrow this to a sliding window, or let the tokens of an image see each other.
+A layer's `Mask` may narrow this to a sliding window, or let the tokens of an image see each other.
 
 Importing this module registers two attention functions with transformers, which hand the work to an `Attention`.
 """
@@ -24,9 +24,9 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from easyr1.models.kernels import SDPA, Mask
-from easyr1.models.transfers import to_device
-from easyr1.models.varlen import FULL, Reach, Varlen, additive_mask, repeat_key_heads, sdpa
+from easyr1.models.device_ops import to_device
+from easyr1.models.kernels import CAUSAL, SDPA, Mask
+from easyr1.models.varlen import Varlen, additive_mask, repeat_key_heads, sdpa
 
 PACKED_ATTENTION = "easyr1_packed"
 TOWER_ATTENTION = "easyr1_flash_tower"  # towers pass their `cu_seqlens` only to names that hold "flash"
@@ -36,7 +36,7 @@ class Attention(Protocol):
     """Computes attention, and so decides which tokens see which."""
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, reach: Reach = FULL
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask = CAUSAL
     ) -> Tensor:
         """The attention output of layer number `layer`. All four tensors are [tokens, heads, dim]."""
 
@@ -84,7 +84,7 @@ class SegmentAttention:
         self._masks: dict[tuple[int, int, int], Tensor | None] = {}
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, reach: Reach = FULL
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask = CAUSAL
     ) -> Tensor:
         # One split has one backward. Slices would each allocate a gradient as long as the pack.
         lengths = [segment.length for segment in self.segments]
@@ -94,8 +94,8 @@ class SegmentAttention:
             seen_keys, seen_values = keys[index], values[index]
             if prompt is not None:
                 seen_keys, seen_values = torch.cat([keys[prompt], seen_keys]), torch.cat([values[prompt], seen_values])
-            mask = self._mask(queries[index], seen_keys, reach.window)
-            outputs.append(sdpa(queries[index], seen_keys, seen_values, mask, causal=True, scale=scale))
+            additive = self._mask(queries[index], seen_keys, mask.window)
+            outputs.append(sdpa(queries[index], seen_keys, seen_values, additive, causal=True, scale=scale))
         return torch.cat(outputs)
 
     def _mask(self, query: Tensor, key: Tensor, window: int) -> Tensor | None:
@@ -139,9 +139,9 @@ class ImageBlocks:
     def tensors(self) -> list[Tensor]:
         return [self.rows, *self.varlen.tensors]
 
-    def correct(self, causal: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, reach: Reach) -> Tensor:
+    def correct(self, causal: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask) -> Tensor:
         """Replace the blocks' rows in the output of causal attention."""
-        within = self.varlen.attend(0, query.index_select(0, self.rows), key, value, scale, reach)
+        within = self.varlen.attend(0, query.index_select(0, self.rows), key, value, scale, mask)
         return causal.index_copy(0, self.rows, within)
 
 
@@ -173,12 +173,12 @@ def dense_attention(
 
 
 def _packed_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Attention, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, layout: Attention, **options: Any
 ) -> tuple[Tensor, None]:
     """The decoder's attention function. It takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim]."""
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    reach = Reach(options.get("sliding_window") or 0, getattr(module, "opens_image_blocks", False))
-    return layout.attend(cache_layer(module), query, key, value, options["scaling"], reach)[None], None
+    mask = Mask(True, options.get("sliding_window") or 0, getattr(module, "opens_image_blocks", False))
+    return layout.attend(cache_layer(module), query, key, value, options["scaling"], mask)[None], None
 
 
 def cache_layer(module: Any) -> int:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from easyr1.models.transfers import to_device
+from easyr1.models.device_ops import to_device
 
 IN_TORCH = "torch"
 FLA = "flash-linear-attention"

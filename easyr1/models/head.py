@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from easyr1.models.compiling import mark_tokens, run_compiled
-from easyr1.models.products import product
+from easyr1.models.device_ops import matmul
 from easyr1.records import TokenScores
 
 BANNED_LOGIT = -1e9  # finite, so that probability times log-probability is 0 and not NaN
@@ -57,13 +57,13 @@ class HeadInput(NamedTuple):
 
     hidden: Tensor  # [tokens, hidden]
     weight: Tensor | None  # [vocabulary, hidden]
-    cap: float | None = None  # a soft cap on the product
+    cap: float | None = None  # a soft cap on the matmul
 
     def logits(self, rows: slice) -> Tensor:
         """These rows' logits. With a weight, they have no gradient."""
         if self.weight is None:
             return self.hidden[rows]
-        logits = product(self.hidden[rows], self.weight)
+        logits = matmul(self.hidden[rows], self.weight)
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
 
@@ -179,9 +179,9 @@ class _Chunked(torch.autograd.Function):
             grad_logits = head.run(_logit_gradient, logits, *arguments)
             if ctx.cap:  # the slope of tanh is 1 - tanh^2
                 grad_logits = torch.ops.aten.tanh_backward(grad_logits, logits.div_(ctx.cap))
-            grad_hidden[rows] = product(grad_logits, weight.T)
+            grad_hidden[rows] = matmul(grad_logits, weight.T)
             if trains_weight:  # summing many chunks in half precision would lose the small ones
-                part = product(grad_logits.T, hidden[rows].T)
+                part = matmul(grad_logits.T, hidden[rows].T)
                 grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
                 del part
         if trains_weight:  # a Ulysses rank may hold no response token

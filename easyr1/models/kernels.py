@@ -29,13 +29,17 @@ class Sequences(NamedTuple):
 class Mask(NamedTuple):
     """Which keys of its sequence a query sees. The queries are the last of the keys."""
 
-    causal: bool
+    causal: bool = True
     window: int = 0  # how far back it sees, counting itself. 0 is no limit. Keys after it are never cut.
+    opens_blocks: bool = False  # the tokens of an image also see the later ones of that image. No kernel reads this.
 
     @property
     def window_sizes(self) -> dict[str, int]:
         """The window as FlashAttention's keyword arguments. With none, each library's own default applies."""
         return {"window_size_left": self.window - 1} if self.window else {}
+
+
+CAUSAL = Mask()
 
 
 class Kernel:

@@ -6,8 +6,9 @@ from typing import Protocol
 from torch import Tensor
 
 from easyr1.models.attention import Attention, ImageBlocks, SegmentAttention
+from easyr1.models.kernels import CAUSAL, Mask
 from easyr1.models.recurrence import MixerInput, Recurrence
-from easyr1.models.varlen import FULL, Reach, Varlen
+from easyr1.models.varlen import Varlen
 
 
 class Layout(Attention, Protocol):
@@ -37,11 +38,11 @@ class PackLayout:
         return [tensor for part in parts if part for tensor in part.tensors]
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, reach: Reach = FULL
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask = CAUSAL
     ) -> Tensor:
-        output = self.attention.attend(layer, query, key, value, scale, reach)
-        if self.image_blocks and reach.opens_blocks:
-            return self.image_blocks.correct(output, query, key, value, scale, reach)
+        output = self.attention.attend(layer, query, key, value, scale, mask)
+        if self.image_blocks and mask.opens_blocks:
+            return self.image_blocks.correct(output, query, key, value, scale, mask)
         return output
 
     def recur(self, layer: int, inputs: MixerInput) -> Tensor:

@@ -12,11 +12,6 @@ from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import Prompt
 
 
-def continued_positions(prompt: Prompt, count: int) -> np.ndarray:
-    """The positions [axes, count] of a response, which go on from the prompt's last token on every axis."""
-    return prompt.positions[:, -1:] + 1 + np.arange(count)
-
-
 def padded_rows(
     prompt_format: PromptFormat, prompt: Prompt, responses: list[np.ndarray], device: torch.device, dtype: torch.dtype
 ) -> dict[str, Any]:
@@ -35,7 +30,7 @@ def padded_rows(
     inputs: dict[str, Tensor] = {"input_ids": torch.tensor(np.stack(ids))}
     inputs["attention_mask"] = (torch.arange(len(prompt.ids) + longest) < lengths[:, None]).long()
     if len(prompt.positions) > 1:  # M-RoPE: [axes, rows, tokens]
-        positions = np.concatenate([prompt.positions, continued_positions(prompt, longest)], axis=1)
+        positions = np.concatenate([prompt.positions, prompt.continued_positions(longest)], axis=1)
         inputs["position_ids"] = torch.tensor(positions)[:, None].repeat(1, rows, 1)
     for name, value in prompt_format.model_inputs(prompt).items():
         if value.shape == (1, len(prompt.ids)):  # one entry per token, such as token types

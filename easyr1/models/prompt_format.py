@@ -20,8 +20,8 @@ from transformers.video_utils import VideoMetadata
 
 from easyr1.messages import UserError
 from easyr1.models.control_tokens import Escaper, turn_tokens
+from easyr1.models.device_ops import CPU, to_device
 from easyr1.models.tool_text import said, with_tools_as_text
-from easyr1.models.transfers import CPU, to_device
 from easyr1.records import MediaKind, MediaShape, Medium, Message, Prompt, Size
 
 _TICKS_PER_SECOND = 1000

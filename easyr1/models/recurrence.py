@@ -21,7 +21,7 @@ from torch.nn.functional import pad, silu
 
 from easyr1.models.attention import Segment
 from easyr1.models.delta_rule import RULES, RuleInput, Runs
-from easyr1.models.transfers import to_device
+from easyr1.models.device_ops import to_device
 
 
 class MixerInput(NamedTuple):

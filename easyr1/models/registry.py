@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from easyr1.config.schema import Config
+from easyr1.config.schema import Config, ModelConfig
 from easyr1.files import decode_text
 from easyr1.messages import UserError
 from easyr1.models.families.gemma3 import Gemma3Format, PackedGemma3, PackedGemmaText
@@ -72,13 +72,12 @@ def family_of(model_config: Any) -> Family:
 
 
 def build_prompt_format(
-    config: Config, position_convention: PositionConvention, chat_template: str | None
+    config: Config, model: ModelConfig, position_convention: PositionConvention, chat_template: str | None
 ) -> PromptFormat:
-    """The actor's prompt format.
+    """A model's prompt format, with the run's chat template and pixel limit.
 
     `chat_template` is the text of `data.override_chat_template`, for a node that lacks the file.
     """
-    model = config.worker.actor.model
     model_config, processor = load_model_config(model), load_processor(model)
     if model_config.is_encoder_decoder:
         raise UserError(
@@ -127,12 +126,8 @@ def why_no_sharing(model_config: Any) -> str | None:
     return None
 
 
-def takes_packed_path(config: Config, model_config: Any) -> bool:
-    return config.worker.actor.padding_free and why_no_sharing(model_config) is None
-
-
 def attach_packed_model(model: Any, prompt_format: PromptFormat, cache: HostCache | None) -> Tower:
-    """Switch a model that `takes_packed_path` to packed attention. The result's `packed_model` runs its decoder."""
+    """Switch a model that can be packed to packed attention. The result's `packed_model` runs its decoder."""
     packed_class = family_of(model.config).packed_model
     assert packed_class is not None, "this model takes the plain path"
     packed_model = packed_class(model, prompt_format)

@@ -34,9 +34,9 @@ def local_folder(path_or_id: str, weights: bool = True, revision: str | None = N
 def hub_ids(config: Config) -> list[str]:
     """Those of the run's models and tokenizers that come from the Hub."""
     worker = config.worker
-    models = [worker.actor.model, *([worker.critic.model] if config.uses_critic else [])]
+    models = [worker.actor.model, *([worker.critic.model] if config.needs.critic else [])]
     names = [name for model in models for name in (model.model_path, model.tokenizer_path)]
-    names += [worker.teacher.model_path] if config.uses_teacher else []
+    names += [worker.teacher.model_path] if config.needs.teacher else []
     return [name for name in names if name and not Path(name).is_dir()]
 
 

@@ -113,7 +113,7 @@ def _write_plain_copy(files: list[Path], config: dict[str, Any], target: Path) -
     log.info(f"Dequantising the FP8 weights in {shards[0].parent}, once.")
     stated = (section.get(key) for section in (config, config.get("text_config") or {}) for key in _DTYPE_FIELDS)
     dtype = getattr(torch, next(filter(None, stated), "bfloat16"))
-    block, weight_map = config["quantization_config"].get("weight_block_size"), {}
+    block, weight_map = config["quantization_config"].get("weight_block_size"), dict[str, str]()
     with ExitStack() as stack:
         readers = {path: stack.enter_context(safe_open(path, "pt")) for path in shards}
         reader_of = {name: reader for reader in readers.values() for name in reader.offset_keys()}

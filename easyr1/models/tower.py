@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from easyr1.messages import PromptError
+from easyr1.models.device_ops import to_device
 from easyr1.models.host_cache import HostCache
 from easyr1.models.packed_model import PackedModel, Span
-from easyr1.models.transfers import to_device
 from easyr1.records import Medium
 
 FROZEN_BATCH_PATCHES = 16384  # the most patches in one pass of a frozen fast tower, unless one span has more

@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from easyr1.files import require_version
 from easyr1.messages import UserError
 
 RECORD = "easyr1_training.json"
@@ -30,8 +31,7 @@ def read_record(folder: Path) -> dict[str, Any]:
         record = dict(json.loads((folder / RECORD).read_bytes()))
     except (ValueError, TypeError):
         raise UserError(f"{folder / RECORD} cannot be read. Export the model again, or delete that file.") from None
-    if record.get("version") != VERSION:
-        raise UserError(f"{folder / RECORD} is in a newer format. Upgrade easyr1 to read it.")
+    require_version(record.get("version"), VERSION, folder / RECORD)
     return record
 
 

@@ -24,9 +24,9 @@ from torch.distributed.distributed_c10d import GroupName, _resolve_process_group
 from torch.nn.functional import pad
 
 from easyr1.models.delta_rule import RuleInput
+from easyr1.models.kernels import CAUSAL, Mask
 from easyr1.models.layout import PackLayout
 from easyr1.models.recurrence import MixerInput
-from easyr1.models.varlen import FULL, Reach
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class UlyssesLayout:
         return self.whole.tensors
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, reach: Reach = FULL
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask = CAUSAL
     ) -> Tensor:
         """All four tensors are [this rank's tokens, heads, dim]."""
         ranks = self.ranks
@@ -57,7 +57,7 @@ class UlyssesLayout:
             key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
 
         query, key, value = self._to_heads(query, key, value)
-        output = self._to_tokens(self.whole.attend(layer, query, key, value, scale, reach))
+        output = self._to_tokens(self.whole.attend(layer, query, key, value, scale, mask))
         return output.reshape(tokens, key_heads, -1, dim)[:, :, :per_key].reshape(tokens, heads, dim)
 
     def recur(self, layer: int, inputs: MixerInput) -> Tensor:

@@ -7,25 +7,15 @@ either, raise the version in `compiling.py`.
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from easyr1.models.kernels import KERNELS, SDPA, WIDEST_HEAD, Mask, Sequences
-from easyr1.models.transfers import to_device
-
-
-class Reach(NamedTuple):
-    """How one layer's attention departs from seeing all earlier tokens."""
-
-    window: int = 0  # a token sees this many, counting itself. 0 is no limit.
-    opens_blocks: bool = False  # the tokens of an image also see the later ones of that image
-
-
-FULL = Reach()
+from easyr1.models.device_ops import to_device
+from easyr1.models.kernels import CAUSAL, KERNELS, SDPA, WIDEST_HEAD, Mask, Sequences
 
 
 @dataclass(frozen=True)
@@ -64,11 +54,11 @@ class Varlen:
         return [self.key_rows, self.cu_seqlens, self.host_cu_seqlens]
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, reach: Reach = FULL
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask = CAUSAL
     ) -> Tensor:
         """All four tensors are [tokens, heads, dim]."""
         kernel = self.kernel if query.shape[2] <= WIDEST_HEAD else SDPA
-        return _attention(query, key, value, *self.tensors, scale, self.causal, reach.window, kernel)[0]
+        return _attention(query, key, value, *self.tensors, scale, self.causal, mask.window, kernel)[0]
 
 
 def repeat_key_heads(states: Tensor, query: Tensor) -> Tensor:

@@ -21,8 +21,8 @@ from easyr1.preflight.split import describe_split
 from easyr1.records import Task
 from easyr1.rewards.routing import Rewards
 from easyr1.training.disk_space import require_disk_space
-from easyr1.training.resuming import adopt_recorded_commits, adopt_recorded_defaults, choose_start
-from easyr1.training.rollout.agent_player import open_environments
+from easyr1.training.resuming import adopt_recorded, choose_start
+from easyr1.training.rollout.agent import open_environments
 from easyr1.training.rollout.partial import require_continuable
 from easyr1.training.run import note_plain_path
 from easyr1.training.run_record import RunRecord, count_steps
@@ -47,8 +47,7 @@ class Check:
             self.start = choose_start(config, self.folder)
         except UserError as error:
             self.resume_error = error
-        adopt_recorded_defaults(config, self.start)
-        adopt_recorded_commits(config, self.start)
+        adopt_recorded(config, self.start)
         self.datasets: Datasets | None = None
         self.format: PromptFormat = load_prompt_format(config)
         note_plain_path(config, self.format.model_config)
@@ -141,28 +140,18 @@ class Check:
 
     def _is_scored(self, tasks: TaskSet) -> bool:
         if self.datasets and tasks is self.datasets.train:
-            return self.config.trains_on_samples and self.config.scores("train_files")
+            return self.config.needs.rollouts and self.config.scores("train_files")
         return self.config.scores("val_files")
 
     def algorithm(self) -> Iterator[str]:
         """The advantage estimator, the loss and the KL term. A user's scripts are imported, but not called."""
-        algorithm, loss = self.config.algorithm, self.config.worker.actor.loss_type
         if self.rewards and self.config.worker.agent.enabled:  # else its own section has tried it
             self.rewards.wait_ready()
         with open_environments(self.config) as environments:
             if environments:
                 environments.wait_ready()
         create_method(self.config, self.format).losses.actor.set_up()
-        place = "loss" if algorithm.use_kl_loss else "reward"
-        kl = f"{algorithm.kl_coef:g} x {algorithm.kl_penalty} in the {place}" if self.config.uses_kl else "none"
-        advantages = algorithm.adv_estimator
-        if self.config.uses_teacher:
-            of_reward = f" + {algorithm.distill.reward_coef:g} x {advantages}" * self.config.learns_from_reward
-            advantages = f"from the teacher, {self.config.worker.teacher.model_path}{of_reward}"
-        if self.config.trains_on_samples:
-            yield f"Advantages: {advantages}. Loss: {loss}. KL: {kl}."
-        else:
-            yield "Loss: cross-entropy on the rows' responses."
+        yield self.config.method.describe(self.config)
 
     @cached_property
     def _size(self) -> ModelSize:
@@ -192,8 +181,7 @@ class Check:
     def _longest(self) -> Longest:
         """The longest prompt that the memory estimate must allow for."""
         data = self.config.data
-        prompts_grow = self.config.worker.agent.enabled and self.config.trains_on_samples
-        if self.survey and not prompts_grow:
+        if self.survey and not self.config.trains_agent:
             return self.survey.longest(data)
         return longest_possible(data, self.format)
 

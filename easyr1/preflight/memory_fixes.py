@@ -7,6 +7,7 @@ from easyr1.config.checks import rank_contradictions
 from easyr1.config.fields import Overrides, overridden
 from easyr1.config.schema import Config
 from easyr1.learner.packing import Budget
+from easyr1.learner.spec import actor_spec
 from easyr1.memory.estimate import Estimate
 
 _GPUS_PER_NODE, _MOST_GPUS = 8, 256
@@ -84,12 +85,12 @@ def _candidates(config: Config, estimate: Estimate) -> Iterator[Overrides]:
         yield {f"worker.{role}.fsdp.enable_full_shard": True}
         yield {f"worker.{role}.fsdp.fsdp_size": -1}
     yield {"worker.offload_interval": "update"}
-    if config.uses_teacher:
+    if config.needs.teacher:
         yield {"worker.teacher.offload.offload_params": True}
     yield {"worker.ref.offload.offload_params": True}
     yield {"worker.actor.offload.offload_optimizer": True}
     yield {"worker.actor.offload.offload_params": True}
-    if config.uses_critic:
+    if config.needs.critic:
         yield from ({f"worker.critic.offload.offload_{what}": True} for what in ("optimizer", "params"))
     if estimate.engine.reserves_gpu_share:
         shares = [tenths / 10 for tenths in range(2, 10)]
@@ -108,7 +109,9 @@ def _smaller_packs(config: Config, one_sequence: int) -> Iterator[Overrides]:
     """Successive halves of the pack's token budget, or without dynamic batching of the micro-batch sizes."""
     actor = config.worker.actor
     if actor.dynamic_batching:
-        tokens = int(max(Budget.of(config, training).tokens for training in (True, False))) // actor.ulysses_size
+        tokens = (
+            int(max(Budget.of(actor_spec(config), training).tokens for training in (True, False))) // actor.ulysses_size
+        )
         fewest = one_sequence // (2 * _GPUS_PER_NODE) + 1  # Ulysses multiplies the budget
         while tokens // 2 >= fewest:
             tokens //= 2

@@ -9,6 +9,7 @@ from easyr1.config.credentials import without_secrets
 from easyr1.config.fields import changed_keys, leaves
 from easyr1.config.schema import Config
 from easyr1.learner.packing import Budget
+from easyr1.learner.spec import actor_spec
 from easyr1.preflight.text import counted
 from easyr1.tracking.history import nest
 from easyr1.training.run_record import count_steps
@@ -27,7 +28,7 @@ def describe_step(config: Config) -> Iterator[str]:
     """How many prompts, responses and optimizer steps a training step has."""
     data, actor, n = config.data, config.worker.actor, config.worker.rollout.n
     prompts, mini_batch = data.rollout_batch_size, actor.global_batch_size
-    if not config.trains_on_samples:
+    if not config.needs.rollouts:
         updates = counted(prompts // mini_batch * actor.ppo_epochs, "optimizer step")
         yield f"A step takes {counted(prompts, 'row')}, and makes {updates} of {counted(mini_batch, 'row')}."
         return
@@ -54,7 +55,7 @@ def describe_passes(config: Config) -> Iterator[str]:
     data_parallel_size = config.learner_ranks // actor.ulysses_size
     worker = "GPU" if config.trainer.device == "cuda" else "CPU worker"
     rank = f"{actor.ulysses_size}-{worker} Ulysses group" if actor.ulysses_size > 1 else worker
-    budget = Budget.of(config, training=True)
+    budget = Budget.of(actor_spec(config), training=True)
     holds = counted(int(budget.tokens), "token") if actor.dynamic_batching else f"{int(budget.responses)} responses"
     if actor.dynamic_batching and actor.max_tokens_per_pack == "auto" and config.trainer.device == "cuda":
         holds = "as many tokens as the Memory section chooses"

@@ -17,7 +17,7 @@ def describe_split(config: Config, prompt_tokens: float) -> Iterator[str]:
     flops = 6 * config.worker.actor.ppo_epochs  # per weight and token: 2 forward and 4 backward
     if config.uses_kl:
         flops += 2  # the reference's forward
-    if config.uses_critic:
+    if config.needs.critic:
         flops += 8  # the critic's forward for values, and its update
     training = flops * (prompt_tokens + rollout.n * response) / _TRAINING_SHARE
     generating = 2 * prompt_tokens / _TRAINING_SHARE + 2 * rollout.n * response / _DECODING_SHARE

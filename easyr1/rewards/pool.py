@@ -6,7 +6,7 @@ import threading
 import zlib
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from easyr1.config.schema import RewardConfig
 from easyr1.plugins import Plugin
@@ -18,11 +18,6 @@ from easyr1.rewards.process import ScoreRequest, ScoringProcess
 from easyr1.rewards.scores import Outcome
 
 GroupScores = list[list[RewardScore | None]]  # [group][response], with None for a response that could not be scored
-
-
-class _ScoringJob(NamedTuple):
-    groups: list[list[ScoreRequest]]
-    future: Future[GroupScores]
 
 
 class RewardPool:
@@ -40,7 +35,8 @@ class RewardPool:
         self.name = f"{Path(plugin.path).name}:{plugin.name}"
         self._plugin, self._config, self._pools = plugin, config, pools
         self._monitor = RewardMonitor(self.name, config.max_failure_share)
-        self._jobs: queue.SimpleQueue[_ScoringJob | None] = queue.SimpleQueue()  # None ends one thread
+        # A job is the groups to score, and the future of their scores. None ends one thread.
+        self._jobs: queue.SimpleQueue[tuple[list[list[ScoreRequest]], Future[GroupScores]] | None] = queue.SimpleQueue()
         self._closed = False
         self._lock = threading.Lock()  # so that no process is added while the pool closes
         self._processes: list[ScoringProcess] = []
@@ -93,9 +89,9 @@ class RewardPool:
             [_make_request(reward_input, index, location) for index, reward_input in enumerate(group)]
             for group, location in zip(groups, locations, strict=True)
         ]
-        job = _ScoringJob(requests, Future())
-        self._jobs.put(job)
-        return job.future
+        future: Future[GroupScores] = Future()
+        self._jobs.put((requests, future))
+        return future
 
     def close(self) -> None:
         """End the processes. Unfinished futures raise `CancelledError`."""
@@ -130,14 +126,15 @@ class RewardPool:
         except Exception as error:
             ready.set_exception(error)
         while job := self._jobs.get():
+            groups, future = job
             if self._closed:
-                job.future.cancel()
-            if job.future.set_running_or_notify_cancel():
+                future.cancel()
+            if future.set_running_or_notify_cancel():
                 try:
                     ready.result()  # if the script did not load, every job fails with that error
-                    job.future.set_result(self._score(job.groups, scorer, process))
+                    future.set_result(self._score(groups, scorer, process))
                 except Exception as error:
-                    job.future.set_exception(error)
+                    future.set_exception(error)
         process.close()
 
     def _score(self, groups: list[list[ScoreRequest]], scorer: Scorer, process: ScoringProcess) -> GroupScores:

@@ -28,7 +28,7 @@ def rewards_by_route(config: Config) -> dict[str, RewardConfig]:
     """The reward of each set that is scored. The route `""` is for those that have no name in the config."""
     routes = {}
     for sets_key in SETS_KEYS:
-        is_scored = config.generates if sets_key == "val_files" else config.trains_on_samples
+        is_scored = config.generates if sets_key == "val_files" else config.needs.rollouts
         for own in sets_of(config, sets_key) if is_scored else ():
             name = f"{sets_key.removesuffix('_files')}/{own.name.replace('/', '_')}" if own.name else ""
             if own.reward.is_set:

@@ -1,11 +1,11 @@
-"""Runs a user's script, a reward or an agent, in a child process that can be killed and cannot outlive the trainer.
+"""Child processes that can be killed and cannot outlive the trainer: for users' scripts, stages and Ray's daemons.
 
     trainer               supervisor               child
     `SupervisedProcess`   `main.py`                `TrainerConnection`, and the user's script
         |--- starts ------->|--- forks, kills ------->|
         |<================ a socket pair ============>|
 
-The protocol on the socket is the same for every kind of child:
+For a user's script, a reward or an agent, the protocol on the socket is:
 
 1. The trainer sends the script and its settings.
 2. The child imports the script, and answers `{"ready": {...}}` or `{"load_error": "..."}`.

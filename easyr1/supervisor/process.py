@@ -19,6 +19,7 @@ IMPORT_SECONDS = 600.0  # for the script's import, which may load a model
 EXIT_SECONDS = 1.0  # for a child that we disconnected to flush its files and exit
 _DEATH_SECONDS = 10.0  # for the exit code of a child that closed its end of the socket
 _MAX_SOCKET_TIMEOUT = 1e6  # the system refuses much longer waits
+_STDERR = 2
 
 # With -P, and the trainer's paths last, a `random.py` in the working folder cannot hide the standard library's.
 _BOOTSTRAP = """import sys
@@ -62,11 +63,12 @@ class SupervisedProcess:
     while another receives. Any thread may call `disconnect` or `kill`.
     """
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, stdout: int | None = _STDERR) -> None:
+        """By default what the child prints goes to standard error, and stays out of a command's results."""
         self._socket, child_socket = socket.socketpair()
         self._incoming = self._socket.makefile("rb")
         with child_socket:
-            self._supervisor = _start_supervisor(module, child_socket.fileno())
+            self._supervisor = _start_supervisor(module, child_socket.fileno(), stdout)
         self._disconnected = False
         self._killed = False
         self._kill_lock = threading.Lock()
@@ -156,12 +158,12 @@ class SupervisedProcess:
         self._socket.settimeout(None if seconds is None else min(seconds, _MAX_SOCKET_TIMEOUT))
 
 
-def _start_supervisor(module: str, socket_fd: int) -> "subprocess.Popen[bytes]":
+def _start_supervisor(module: str, socket_fd: int, stdout: int | None) -> "subprocess.Popen[bytes]":
     import_paths = [os.path.abspath(path) for path in [*sys.path, "."]]
     return subprocess.Popen(
         [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, module, str(socket_fd), str(os.getpid()), *import_paths],
         stdin=subprocess.PIPE,
-        stdout=2,  # the script's prints go to standard error, and stay out of a command's results
+        stdout=stdout,
         pass_fds=[socket_fd],
         env={"PYTHONHASHSEED": "0", **os.environ},
         start_new_session=True,  # Ctrl-C is for the trainer, which may want to finish its step

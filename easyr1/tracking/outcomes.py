@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from easyr1.messages import UserError
-from easyr1.tracking.files import parse_line, plain, step_files
+from easyr1.files import versioned_lines
+from easyr1.tracking.files import plain, step_files
 from easyr1.tracking.samples import shortened
 
 OUTCOMES_FOLDER = "outcomes"
@@ -62,11 +63,7 @@ def read_outcomes(run_folder: Path) -> dict[int, list[PromptOutcome]]:
     """A run's stored outcomes, by step."""
     by_step: dict[int, list[PromptOutcome]] = {}
     for step, _, path in step_files(run_folder / OUTCOMES_FOLDER):
-        try:
-            records = [record for record in map(parse_line, path.read_bytes().splitlines()) if record]
-        except FileNotFoundError:  # the run is going on, and has just dropped it
-            continue
-        if any(record.get("version") != VERSION for record in records):
-            raise UserError(f"{path} is in a newer format. Upgrade easyr1 to read it.")
-        by_step.setdefault(step, []).extend(records)
+        with suppress(FileNotFoundError):  # the run is still going, and has just dropped this file
+            records = [record for _, record in versioned_lines(path, VERSION)]
+            by_step.setdefault(step, []).extend(records)
     return by_step

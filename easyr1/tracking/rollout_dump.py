@@ -6,14 +6,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from easyr1.files import write_atomically
-from easyr1.messages import UserError, warn_once
+from easyr1.files import versioned_lines, write_atomically
+from easyr1.messages import UserError
 from easyr1.records import Group, Turn
-from easyr1.tracking.files import LogArchive, append, json_lines, parse_line, step_file, step_files
+from easyr1.tracking.files import LogArchive, append, json_lines, step_file, step_files
 
 ROLLOUTS_FOLDER = "rollouts"
-VERSION = 1
-FAILED_VERSION = 2  # of a line with `scores: null`, which a reader of version 1 would trip over
+VERSION = 2  # since 2, a response that could not be scored is there too, with `scores: null`
 
 
 @dataclass(frozen=True)
@@ -86,8 +85,7 @@ def _record(
     advantage: float | None,
 ) -> dict[str, Any]:
     place = dict(zip(("step", "split", "group", "task_id"), group_key, strict=True))
-    version = FAILED_VERSION if scores is None else VERSION
-    return {"version": version, **place, "scores": scores, "advantage": advantage, "input": reward_input}
+    return {"version": VERSION, **place, "scores": scores, "advantage": advantage, "input": reward_input}
 
 
 def read_rollouts(path: Path) -> Iterator[DumpedGroup]:
@@ -116,15 +114,7 @@ def _group_key(record: dict[str, Any]) -> tuple[int, str, int, str]:
 
 
 def _read_records(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines of one file. A torn last line is skipped with a warning, and any other invalid line is an error."""
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            record = parse_line(line) or {}
-            if record.get("version", VERSION) not in (VERSION, FAILED_VERSION):
-                raise UserError(f"{path} has format version {record['version']}. Upgrade easyr1 to read it.")
-            if record.keys() >= {"split", "group", "task_id", "scores", "input"}:
-                yield record
-            elif not record and not line.endswith(b"\n"):
-                warn_once(f"{path} ends in a half-written line, which is left out.")
-            elif line.strip():
-                raise UserError(f"{path} line {number} is not a rollout that trainer.dump_rollouts wrote. Remove it.")
+    for number, record in versioned_lines(path, VERSION):
+        if not record.keys() >= {"step", "split", "group", "task_id", "scores", "input"}:
+            raise UserError(f"{path} line {number} is not a rollout that trainer.dump_rollouts wrote. Remove it.")
+        yield record

@@ -4,17 +4,18 @@ import base64
 import io
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from easyr1.files import write_atomically
-from easyr1.messages import UserError, warn_once
+from easyr1.files import versioned_lines, write_atomically
+from easyr1.messages import warn_once
 from easyr1.models.control_tokens import unmarked
 from easyr1.records import Episode, Group, Medium, Turn
-from easyr1.tracking.files import json_lines, parse_line, plain, step_file, step_files
+from easyr1.tracking.files import json_lines, plain, step_file, step_files
 
 SAMPLES_FOLDER = "samples"
 VERSION = 1
@@ -88,13 +89,8 @@ def read_samples(run_folder: Path) -> list[GroupSample]:
     """All of a run's stored samples, in order of step."""
     samples = []
     for _, _, path in step_files(run_folder / SAMPLES_FOLDER):
-        try:
-            records = [record for record in map(parse_line, path.read_bytes().splitlines()) if record]
-        except FileNotFoundError:  # the run is going on, and has just dropped it
-            continue
-        if any(record.get("version") != VERSION for record in records):
-            raise UserError(f"{path} is in a newer format. Upgrade easyr1 to read it.")
-        samples += records
+        with suppress(FileNotFoundError):  # the run is still going, and has just dropped this file
+            samples += [record for _, record in versioned_lines(path, VERSION)]
     return samples
 
 

@@ -15,16 +15,15 @@ from typing import Any, Self
 from easyr1.config.credentials import without_secrets
 from easyr1.config.load import CONFIG_FILE
 from easyr1.config.schema import Config
-from easyr1.files import write_atomically
-from easyr1.messages import UserError, log, warn_once
+from easyr1.files import require_version, write_atomically
+from easyr1.messages import log, warn_once
 from easyr1.records import Group, Turn
 from easyr1.tracking import outcomes, samples
 from easyr1.tracking.files import LogArchive, encode, json_lines, plain, step_file, unused_path
 from easyr1.tracking.health import HealthMonitor
 from easyr1.tracking.history import INPUTS_FILE, LOG_FILE, History
-from easyr1.tracking.loggers.base import RunInfo
+from easyr1.tracking.loggers.base import GuardedLoggers, RunInfo
 from easyr1.tracking.loggers.file import GENERATIONS_FILE
-from easyr1.tracking.loggers.guarded import GuardedLoggers
 from easyr1.tracking.report.page import REPORT_FILE, write_report
 from easyr1.tracking.rollout_dump import ROLLOUTS_FOLDER, RolloutWriter
 from easyr1.tracking.stopwatch import CLOCK_FILE, WallClock
@@ -61,8 +60,7 @@ class Tracker:
             if _has_logs(folder):
                 folder = unused_path(folder, "validation")
         state = copy.deepcopy(state) if state and resumed_step is not None else {}
-        if state.get("version", STATE_VERSION) != STATE_VERSION:
-            raise UserError("The checkpoint's logging state is in a newer format. Upgrade easyr1 to resume it.")
+        require_version(state.get("version", STATE_VERSION), STATE_VERSION, "The checkpoint's logging state")
         self.config, self.folder = config, folder
         self.archive = LogArchive(folder)
         self.history = History(folder)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from easyr1.checkpoint.pruning import is_automatic
 from easyr1.checkpoint.run_folder import RunFolder
 from easyr1.config.schema import Config
 from easyr1.memory.cards import GB
@@ -24,7 +23,7 @@ def disk_need(config: Config, sizes: StorageNeeds, folder: RunFolder, step: int,
     scheduled = {each for each in between if trainer.save_freq > 0 and each % trainer.save_freq == 0}
     validated = {each for each in between if trainer.val_freq > 0 and each % trainer.val_freq == 0}
     validated = validated if config.data.val_files else set()
-    asked_for = len(scheduled) + sum(not is_automatic(manifest) for manifest in present.values())
+    asked_for = len(scheduled) + sum(saved not in state.automatic_steps for saved, state in present.items())
     # Before the last save there may also be a best, and a save by the clock. A clock that the config sets keeps all its
     # saves, and their number is not known.
     best = int(bool(validated - scheduled))

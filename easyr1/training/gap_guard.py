@@ -1,7 +1,6 @@
 """The gap guard: it stops a run whose engine and learner no longer compute the same policy."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -41,12 +40,6 @@ class GapGuard:
                 "override_config that only one of them applies. Try worker.rollout.name=transformers. Or raise the "
                 "limit, if the gap is expected."
             )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"strikes": self.strikes}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.strikes = state["strikes"]
 
 
 def policy_drift(workers: Workers, batch: Batch) -> float:

@@ -39,7 +39,7 @@ def launch(
             from easyr1.checkpoint.run_folder import RunFolder
             from easyr1.cluster.machine import require_driver
             from easyr1.training.mirror import Mirror
-            from easyr1.training.rollout.agent_player import open_environments
+            from easyr1.training.rollout.agent import open_environments
             from easyr1.training.run import Run
 
         for message in unsupported(installed_versions()):

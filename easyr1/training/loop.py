@@ -21,7 +21,7 @@ from easyr1.training.gap_guard import GapGuard, policy_drift
 from easyr1.training.interrupts import Interrupts
 from easyr1.training.progress import Progress
 from easyr1.training.rollout.runner import RolloutRunner, naming_rows
-from easyr1.training.rollout.source import GroupSource
+from easyr1.training.rollout.sampler import GroupSource
 from easyr1.training.step_metrics import policy_metrics, speed_metrics
 from easyr1.training.validation import validate
 
@@ -66,7 +66,7 @@ class Loop:
                 metrics |= self.method.update(batch)
         metrics |= length_metrics(groups, self.config.data) | self.watch.take()
         metrics |= speed_metrics(self.config, batch, metrics, self.workers.usage())
-        if self.config.trains_on_samples:
+        if self.config.needs.rollouts:
             metrics |= policy_metrics(self.config, batch)
             self.gap_guard.observe(metrics, lambda: policy_drift(self.workers, batch))
             self.rollouts.dump(step, "train", groups)

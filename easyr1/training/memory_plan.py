@@ -32,7 +32,7 @@ class MemoryPlan:
 
     @cached_property
     def longest(self) -> Longest:
-        if self.config.worker.agent.enabled and self.config.trains_on_samples:  # its prompts grow
+        if self.config.trains_agent:  # its prompts grow
             return longest_possible(self.config.data, self.format)
         return Survey.of(self.tasks, self.format).longest(self.config.data)
 

@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from easyr1.checkpoint.manifest import Damaged, files_digest, read_manifest, verify_files
+from easyr1.checkpoint.migration import migrate
 from easyr1.checkpoint.pruning import surplus_steps
 from easyr1.checkpoint.remote import LOGS, MirrorIndex, RemoteStore, StoredCheckpoint
 from easyr1.checkpoint.run_folder import RunFolder, step_folders
+from easyr1.checkpoint.state import TrainerState
 from easyr1.config.credentials import scrubbed
 from easyr1.config.schema import TrainerConfig
 from easyr1.files import fsync, set_aside, write_atomically
@@ -219,6 +221,7 @@ class Mirror:
                 try:  # once they are open, pruning cannot take the files from under a slow upload
                     files = {name: stack.enter_context((path / name).open("rb")) for name in _files_under(path)}
                     manifest = read_manifest(path)
+                    state = migrate(path, manifest)
                     stored = StoredCheckpoint(f"{path.name}.{files_digest(manifest)}", step, list(files))
                     # A damaged checkpoint must not displace a whole one, and nor must a damaged file.
                     if stored.folder in [each.folder for each in self.index.checkpoints]:
@@ -228,12 +231,12 @@ class Mirror:
                 except (Damaged, FileNotFoundError):  # or it was pruned meanwhile, or is another trainer's
                     continue
                 if newest is None:
-                    newest = manifest
+                    newest = step, state
                     self._send_logs()
                 with ThreadPoolExecutor(_THREADS) as pool:
                     names = [f"{stored.folder}/{name}" for name in files]
                     list(pool.map(self._send_part, names, files.values()))
-            self._publish(stored, newest)
+            self._publish(stored, *newest)
         if newest is None:
             self._send_logs()
             self._write(self.index)
@@ -269,13 +272,12 @@ class Mirror:
             sent = [name for name, is_there in zip(names, pool.map(send, names), strict=True) if is_there]
         self.index = dataclasses.replace(self.index, logs=sent)
 
-    def _publish(self, stored: StoredCheckpoint, newest: dict[str, Any]) -> None:
-        """List an uploaded checkpoint, and prune as the run does. `newest` is the newest one's manifest."""
+    def _publish(self, stored: StoredCheckpoint, newest_step: int, state: TrainerState) -> None:
+        """List an uploaded checkpoint, and prune as the run does. `state` is the newest checkpoint's."""
         # A later step is from before the run went back. It leaves the index, and its files stay.
-        by_step = {each.step: each for each in [*self.index.checkpoints, stored] if each.step <= newest["step"]}
-        state, limit = newest["state"], self.trainer.save_limit
-        best_steps = [*state.get("former_bests", []), *([state["best"]["step"]] if state.get("best") else [])]
-        surplus = surplus_steps(by_step, state.get("automatic_steps", []), limit, None)
+        by_step = {each.step: each for each in [*self.index.checkpoints, stored] if each.step <= newest_step}
+        best_steps = [*state.former_bests, *([state.best.step] if state.best else [])]
+        surplus = surplus_steps(by_step, state.automatic_steps, self.trainer.save_limit, None)
         kept = {*(by_step.keys() - surplus), *best_steps, *self.folder.steps()}
         checkpoints = [by_step[step] for step in sorted(by_step) if step in kept]
         self._write(dataclasses.replace(self.index, checkpoints=checkpoints, best_steps=best_steps))

@@ -1,13 +1,16 @@
 """The last finished step, held ready to be saved whatever becomes of the next one."""
 
 import copy
+from dataclasses import replace
 from typing import Any, Literal
 
-from easyr1.checkpoint.run_folder import Best
-from easyr1.methods.protocol import CheckpointPart, FileWriter, KeepsFiles
-from easyr1.tracking.score_means import LowestScores
+from easyr1.checkpoint.state import TrainerState
+from easyr1.methods.protocol import FileWriter, Method
+from easyr1.tracking.metrics import LowestScores
 from easyr1.tracking.tracker import Tracker
+from easyr1.training.gap_guard import GapGuard
 from easyr1.training.resuming import Start
+from easyr1.training.rollout.sampler import GroupSource
 from easyr1.training.saving import Saver
 
 SaveReason = Literal["last", "asked", "automatic"]
@@ -19,42 +22,50 @@ class Progress:
     def __init__(
         self,
         saver: Saver,
-        parts: list[CheckpointPart],
+        source: GroupSource,
+        method: Method,
+        gap_guard: GapGuard,
         tracker: Tracker,
-        facts: dict[str, Any],
-        write_rows: FileWriter,
         lowest_scores: LowestScores,
+        of_the_run: TrainerState,
+        write_rows: FileWriter,
     ) -> None:
-        """`facts` go into every checkpoint as they are, and so does the file of `write_rows`."""
-        self.saver, self.parts, self.tracker, self.facts = saver, parts, tracker, facts
-        self.write_rows, self.lowest_scores = write_rows, lowest_scores
+        """Every checkpoint gets the fields of `of_the_run` that no step changes, and the file of `write_rows`."""
+        self.saver, self.source, self.method, self.gap_guard = saver, source, method, gap_guard
+        self.tracker, self.lowest_scores = tracker, lowest_scores
+        self.of_the_run, self.write_rows = of_the_run, write_rows
         self.finish(0)
 
-    def resume(self, start: Start) -> None:
-        state, saver = start.state, self.saver
-        for part in self.parts:
-            if part.key in state:
-                part.owner.load_state_dict(state[part.key])
-                if isinstance(part.owner, KeepsFiles):
-                    part.owner.read(start.checkpoint.path)
+    def resume(self, start: Start) -> dict[str, bool]:
+        """Give every part its state. Returns whether the checkpoint had each, by its name in messages."""
+        state, saver, path = start.state, self.saver, start.checkpoint.path
+        found = {"data position": state.sampler is not None, "KL and estimator state": state.algorithm is not None}
+        if state.sampler:
+            self.source.load_state_dict(state.sampler)
+            self.source.read_files(path)
+        if state.algorithm:
+            self.method.load_state_dict(state.algorithm)
+        found |= self.method.read_files(path)
+        self.gap_guard.strikes = state.gap_strikes
         self.finish(start.checkpoint.step)
-        self.validated, self.score = state.get("validated", False), state.get("score")
-        self.lowest_scores.lowest = dict(state.get("lowest_scores", {}))
-        saver.best = Best(**state["best"]) if state.get("best") else None
-        saver.validations_since_best = state.get("validations_since_best", 0)
-        saver.former_bests, saver.automatic_steps = state.get("former_bests", []), state.get("automatic_steps", [])
-        saver.last_step, saver.last_path = self.step, start.checkpoint.path
-        if start.in_place and state and not saver.trainer.val_only:  # a kill may have come before either of these
-            saver.folder.write_tracker(self.step, saver.best)
-        if saver.trainer.export_every_save and start.in_place and state:
-            saver.export_last()
+        self.validated, self.score = state.validated, state.score
+        self.lowest_scores.lowest = dict(state.lowest_scores)
+        saver.best, saver.validations_since_best = state.best, state.validations_since_best
+        saver.former_bests, saver.automatic_steps = state.former_bests, state.automatic_steps
+        saver.last_step, saver.last_path = self.step, path
+        if start.in_place and start.checkpoint.state:  # a kill may have come before either of these
+            if not saver.trainer.val_only:
+                saver.folder.write_tracker(self.step, saver.best)
+            if saver.trainer.export_every_save:
+                saver.export_last()
+        return found
 
     def finish(self, step: int) -> None:
         """Mark a step as finished, and copy the state that a checkpoint of it would hold."""
         self.step, self.validated, self.score = step, False, None
-        self._updates = self.saver.workers.updates
-        self._state = copy.deepcopy({part.key: part.owner.state_dict() for part in self.parts})
-        self._writers = [part.owner.writer() for part in self.parts if isinstance(part.owner, KeepsFiles)]
+        self._updates, self._strikes = self.saver.workers.updates, self.gap_guard.strikes
+        self._sampler, self._algorithm = copy.deepcopy((self.source.state_dict(), self.method.state_dict()))
+        self._writers = [*self.source.file_writers(), *self.method.file_writers(), self.write_rows]
 
     def record_validation(self, score: float | None) -> None:
         self.validated, self.score = True, score
@@ -90,11 +101,16 @@ class Progress:
         return "automatic" if is_new_best or is_overdue else None
 
     def save(self, reason: SaveReason = "asked", prune: bool = True) -> None:
-        state = self._state | self.facts | self._validation() | {"tracker": self.tracker.state_dict()}
-        writers = [*self._writers, self.write_rows]
-        self.saver.save(
-            self.step, state | {"is_last": reason == "last"}, self.score, writers, prune, reason == "automatic"
+        state = replace(
+            self.of_the_run,
+            sampler=self._sampler,
+            algorithm=self._algorithm,
+            tracker=self.tracker.state_dict(),
+            gap_strikes=self._strikes,
+            is_last=reason == "last",
+            **self._validation(),
         )
+        self.saver.save(self.step, state, self._writers, prune, is_automatic=reason == "automatic")
 
     def rescue(self, prune: bool) -> None:
         """Save on the way out, unless an unfinished step has moved the weights: those belong to no step."""

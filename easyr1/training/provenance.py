@@ -20,14 +20,13 @@ _INPUT_KEYS += ["video_fps", "video_max_frames"]
 
 def training_record(config: Config, prompt_format: PromptFormat) -> dict[str, Any]:
     """The content of `easyr1_training.json`, less the step and its scores. A mixture's first set gives the inputs."""
-    model, algorithm = config.worker.actor.model, config.algorithm
+    model = config.worker.actor.model
     earlier = read_record(local_folder(model.model_path, weights=False))
     sets = sets_of(config, "train_files")
     data = sets[0].data if sets else config.data
-    method = algorithm.adv_estimator if algorithm.method == "rl" else algorithm.method
     stage: dict[str, Any] = {
-        "method": _without_folders(method),
-        "teacher": _without_folders(config.worker.teacher.model_path) if config.uses_teacher else None,
+        "method": _without_folders(config.method.title(config)),
+        "teacher": _without_folders(config.worker.teacher.model_path) if config.needs.teacher else None,
         "lora_rank": model.lora.rank,
     }
     for key in SETS_KEYS:
@@ -53,14 +52,14 @@ def training_record(config: Config, prompt_format: PromptFormat) -> dict[str, An
             "stop_ids": end_of_sequence_ids(model, prompt_format.tokenizer),
             "banned_ids": prompt_format.banned_ids,
         },
-        "is_agent": config.worker.agent.enabled and config.trains_on_samples,
+        "is_agent": config.trains_agent,
         "trust_remote_code": model.trust_remote_code,
     }
 
 
 def inputs_unlike_training(config: Config, record: dict[str, Any]) -> dict[str, Any]:
     """The keys by which some validation set is prompted otherwise than a model was trained, with the model's values."""
-    trained, unlike = record.get("inputs", {}), {}
+    trained, unlike = record.get("inputs", {}), dict[str, Any]()
     for own in sets_of(config, "val_files") if trained else ():
         if trained["of_set"] in (None, own.name):  # of a mixture whose sets differ, only the first is recorded
             unlike |= {f"data.{key}": trained[key] for key, value in _inputs(own.data).items() if value != trained[key]}

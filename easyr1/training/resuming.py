@@ -1,25 +1,28 @@
-"""Choosing the checkpoint to go on from, and holding the resumed run to what that checkpoint records."""
+"""Choosing the checkpoint to resume from, and comparing the resumed run with what that checkpoint records."""
 
+import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from easyr1.algorithms.schedule import learning_rate
 from easyr1.checkpoint.description import read_description
-from easyr1.checkpoint.manifest import amend
 from easyr1.checkpoint.run_folder import Checkpoint, RunFolder, open_checkpoint, step_folders
-from easyr1.config.on_resume import Change
+from easyr1.checkpoint.state import (
+    Settings,
+    TrainerState,
+)
+from easyr1.config.declarations import REFUSED, RESETS_BEST
 from easyr1.config.schema import Config
 from easyr1.data.dataset import Datasets
 from easyr1.files import set_aside
+from easyr1.learner.optimizer import learning_rate
 from easyr1.messages import UserError, listing, log
-from easyr1.methods.protocol import CheckpointPart
 from easyr1.models.source import forget_commits, hub_ids, local_folder, pin_commits
 from easyr1.tracking.report.page import logged_stages
 from easyr1.training.saving import has_stopped_early
-from easyr1.training.settings import Difference, Settings, differences
+from easyr1.training.settings import Difference, differences
 
 ROWS_FILE = "rows.npz"  # in a checkpoint: each set's `row_digests`, in the order of its state's `sets`
 _NEW_RUN = "For a new run, change trainer.experiment_name or trainer.save_checkpoint_path."
@@ -29,10 +32,10 @@ _KEYS = {"model": "worker.actor.model.model_path", "data": "data.train_files"}
 
 @dataclass
 class Start:
-    """The checkpoint that a run goes on from."""
+    """The checkpoint that a run resumes from."""
 
     checkpoint: Checkpoint
-    state: dict[str, Any]  # the parts of its state that still apply
+    state: TrainerState  # its state, less what no longer applies
     in_place: bool  # it lies in this run's folder, so the logs there continue
     is_named: bool = False  # by `trainer.load_checkpoint_path`
     changes: list[Difference] = field(default_factory=list)
@@ -40,14 +43,14 @@ class Start:
 
 
 def choose_start(config: Config, folder: RunFolder) -> Start | None:
-    """Find the checkpoint to go on from, or None to start from the beginning. It changes nothing on the disk."""
+    """Find the checkpoint to resume from, or None to start from the beginning. It changes nothing on the disk."""
     trainer = config.trainer
     if stages := logged_stages(folder.path):
         raise UserError(
             f"{folder.path} holds a run with stages ({', '.join(stage.name for stage in stages)}), and this config has "
             f"none. To evaluate it, run `easyr1 eval`. {_NEW_RUN}"
         )
-    is_named = bool(trainer.load_checkpoint_path) and not _has_gone_on(config, folder)
+    is_named = bool(trainer.load_checkpoint_path) and not _has_resumed_before(config, folder)
     if trainer.load_checkpoint_path and is_named:
         checkpoint: Checkpoint | None = open_checkpoint(trainer.load_checkpoint_path)
     else:
@@ -60,17 +63,16 @@ def choose_start(config: Config, folder: RunFolder) -> Start | None:
         )
     if checkpoint is None:
         return None
-    state = dict(checkpoint.state or {})
+    state = copy.deepcopy(checkpoint.state) or TrainerState()
     if not in_place:  # the best checkpoints and the loggers' runs are the other folder's
-        of_the_folder = ("best", "former_bests", "automatic_steps", "tracker")
-        state = {name: value for name, value in state.items() if name not in of_the_folder}
+        state = replace(state, best=None, former_bests=[], automatic_steps=[], tracker=None)
     return Start(checkpoint, state, in_place, is_named)
 
 
-def _has_gone_on(config: Config, folder: RunFolder) -> bool:
+def _has_resumed_before(config: Config, folder: RunFolder) -> bool:
     """Whether this very command has run before, as when a scheduler repeats it. It must not go back each time."""
     trainer = config.trainer
-    is_repeat = folder.newest_state().get("origin") == trainer.load_checkpoint_path
+    is_repeat = folder.newest_state().origin == trainer.load_checkpoint_path
     if trainer.val_only or not trainer.find_last_checkpoint or not is_repeat:
         return False
     log.info(
@@ -80,24 +82,14 @@ def _has_gone_on(config: Config, folder: RunFolder) -> bool:
     return True
 
 
-def adopt_recorded_defaults(config: Config, start: Start | None) -> None:
-    """Default the keys that decide a run's prompts to the checkpoint's values, so that those stay the same."""
-    data, recorded = config.data, Settings.recorded_in(start.checkpoint).values if start else {}
-    if data.control_tokens_as_text is None:
-        data.control_tokens_as_text = recorded.get("data.control_tokens_as_text", True)
-    if data.max_overlong_share is None:
-        data.max_overlong_share = recorded.get("data.max_overlong_share")
-
-
-def adopt_recorded_commits(config: Config, start: Start | None) -> None:
-    """Read each Hub model at the commit that the checkpoint's run read, and any other at its `main`."""
+def adopt_recorded(config: Config, start: Start | None) -> None:
+    """Give a resumed run the Hub commits that it began with, and the share of overlong rows that it was allowed."""
     forget_commits()
-    if start is None or start.checkpoint.state is None:
+    if start is None:
         return
-    commits = start.state.get("hub_commits")
-    if commits is None:  # an earlier release's checkpoint, which tells only the actor's
-        actor = read_description(start.checkpoint.path / "actor")
-        commits = {actor.model_path: actor.commit} if actor.commit else {}
+    if config.data.max_overlong_share is None:
+        config.data.max_overlong_share = start.state.settings.values.get("data.max_overlong_share")
+    commits = start.state.hub_commits
     for hub_id in commits.keys() & hub_ids(config):
         try:
             local_folder(hub_id, weights=False, revision=commits[hub_id])
@@ -108,7 +100,7 @@ def adopt_recorded_commits(config: Config, start: Start | None) -> None:
 
 def restore_data_order(start: Start, datasets: Datasets) -> None:
     """Keep a place for rows that have gone bad since the checkpoint, so that they do not make a set another one."""
-    for index, (name, fingerprint) in enumerate(start.state.get("sets", [])):
+    for index, (name, fingerprint) in enumerate(start.state.sets):
         if (tasks := datasets.by_name.get(name)) and tasks.fingerprint != fingerprint:
             with np.load(start.checkpoint.path / ROWS_FILE, allow_pickle=False) as digests:
                 keeps_repaired_out = name == "train" and not start.is_named
@@ -121,10 +113,10 @@ def compare(config: Config, start: Start, settings: Settings, fingerprints: dict
     if checkpoint.state is None:
         return
     has_critic = (checkpoint.path / "critic").is_dir() and not val_only
-    recorded = Settings.recorded_in(checkpoint)
-    changes = differences(recorded, settings, has_critic)
+    recorded = state.settings
+    changes = differences(config, recorded, settings, has_critic)
     _compare_fingerprints(config, start, fingerprints, changes)
-    if refused := [str(change) for change in changes if change.kind is Change.TENSORS]:
+    if refused := [str(change) for change in changes if change.kind is REFUSED]:
         heading = (
             f"With these settings the tensors in {checkpoint.path} would mean something else. Set them back, or export "
             "it with `easyr1 merge` and start a new run from that model:"
@@ -144,13 +136,13 @@ def compare(config: Config, start: Start, settings: Settings, fingerprints: dict
         raise UserError(listing(heading, others))
     start.changes = [] if is_finished else changes
     start.rate_change = None if is_finished else _rate_change(config, recorded, checkpoint.step + 1, total_steps)
-    if any(change.kind is Change.SCORES for change in start.changes):
-        if best := state.pop("best", None):
-            state["former_bests"] = [*state.get("former_bests", []), best["step"]]
-        state.pop("lowest_scores", None)
-        if "sampler" in state:  # a prompt whose scores tied may not tie now
-            state["sampler"] = {name: value for name, value in state["sampler"].items() if name != "tie_streaks"}
-        state |= {"validated": True, "score": None}  # this step belongs to the old settings
+    if any(change.kind is RESETS_BEST for change in start.changes):
+        if state.best:
+            state.former_bests.append(state.best.step)
+        state.best, state.lowest_scores = None, {}
+        if state.sampler:  # a prompt whose scores tied may not tie now
+            state.sampler["tie_streaks"] = None
+        state.validated, state.score = True, None  # this step belongs to the old settings
 
 
 def _rate_change(config: Config, recorded: Settings, step: int, total_steps: int) -> str | None:
@@ -175,7 +167,7 @@ def _compare_fingerprints(
     config: Config, start: Start, fingerprints: dict[str, str], changes: list[Difference]
 ) -> None:
     path = start.checkpoint.path
-    changed = [name for name, value in fingerprints.items() if start.state["fingerprints"].get(name) != value]
+    changed = [name for name, value in fingerprints.items() if start.state.fingerprints.get(name) != value]
     model = config.worker.actor.model
     if model.lora.rank and not read_description(path / "actor").is_base(local_folder(model.model_path)):
         raise UserError(f"The adapter in {path} was trained on another model than {_KEYS['model']} names.")
@@ -191,7 +183,7 @@ def _compare_fingerprints(
         log.warning(f"{_KEYS['model']} is not the checkpoint's base model. It now serves as the KL reference.")
     if "data" in changed:
         log.warning("The training data have changed since the checkpoint, so they start from their beginning.")
-        del start.state["sampler"]
+        start.state.sampler = None
 
 
 def settings_history(start: Start | None) -> list[dict[str, Any]]:
@@ -200,13 +192,7 @@ def settings_history(start: Start | None) -> list[dict[str, Any]]:
         return []
     changes = {change.key: [change.old, change.new] for change in start.changes}
     latest = [{"first_step": start.checkpoint.step + 1, "changes": changes}] if changes else []
-    return [*start.state.get("settings_history", []), *latest]
-
-
-def keep_old_settings(start: Start) -> None:
-    """Copy a version 0.1 checkpoint's settings into it from the run's config file, which is about to be replaced."""
-    if start.changes and start.in_place and "settings" not in start.state:
-        amend(start.checkpoint.path, {"settings": vars(Settings.recorded_in(start.checkpoint))})
+    return [*start.state.settings_history, *latest]
 
 
 def announce_changes(start: Start) -> None:
@@ -215,8 +201,8 @@ def announce_changes(start: Start) -> None:
         log.warning(listing(heading, [str(change) for change in start.changes]))
     if start.rate_change:
         log.warning(start.rate_change)
-    former = start.state.get("former_bests", [])
-    if former and any(change.kind is Change.SCORES for change in start.changes):
+    former = start.state.former_bests
+    if former and any(change.kind is RESETS_BEST for change in start.changes):
         log.warning(f"Validation scores no longer compare, so the best starts again. Step {former[-1]} is kept.")
 
 
@@ -228,14 +214,13 @@ def set_later_steps_aside(folder: RunFolder, step: int) -> None:
             log.warning(f"Going back to step {step}, so {path.name} is kept as {aside.name}.")
 
 
-def announce(start: Start, tensors: dict[str, bool], parts: list[CheckpointPart], val_only: bool) -> None:
-    """Say what a resumed run has restored, and what starts afresh. `tensors` is what the workers found."""
+def announce(start: Start, found: dict[str, bool], val_only: bool) -> None:
+    """Say what a resumed run has restored, and what starts afresh. `found` says which parts were stored."""
     where = f"step {start.checkpoint.step} ({start.checkpoint.path})"
     if val_only:
         log.info(f"Evaluating {where}.")
         return
-    found = {"weights": True, "schedule": True, **tensors}
-    found |= {part.title: part.key in start.state for part in parts if part.title}
+    found = {"weights": True, "schedule": True, **found}
     restored = ", ".join(name for name, is_there in found.items() if is_there)
     fresh = ", ".join(name for name, is_there in found.items() if not is_there)
     log.info(f"Resuming from {where}. Restored: {restored}." + (f" Restarting: {fresh}." if fresh else ""))

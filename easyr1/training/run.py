@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 from easyr1.agents.environment_pool import EnvironmentPool
-from easyr1.checkpoint.run_folder import Best, RunFolder
+from easyr1.checkpoint.migration import detach_from_run_config
+from easyr1.checkpoint.run_folder import RunFolder
 from easyr1.cluster.cluster import Cluster
 from easyr1.cluster.executor import WorkerLost
 from easyr1.cluster.out_of_memory import OutOfMemory
@@ -18,7 +19,7 @@ from easyr1.engines.registry import load_prompt_format
 from easyr1.memory.model_size import size_up
 from easyr1.memory.storage import storage_needs
 from easyr1.messages import UserError, log, warn_once
-from easyr1.methods.protocol import CheckpointPart, Method
+from easyr1.methods.protocol import Method
 from easyr1.methods.registry import create_method
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.registry import read_chat_template, why_no_sharing
@@ -35,21 +36,17 @@ from easyr1.training.progress import Progress
 from easyr1.training.provenance import training_record
 from easyr1.training.resuming import (
     Start,
-    adopt_recorded_commits,
-    adopt_recorded_defaults,
+    adopt_recorded,
     announce,
     announce_changes,
     choose_start,
-    keep_old_settings,
     set_later_steps_aside,
 )
 from easyr1.training.rollout.asynchronous import AsyncRollout
-from easyr1.training.rollout.curriculum import CurriculumSampler
 from easyr1.training.rollout.demonstrations import DemonstrationSource
 from easyr1.training.rollout.partial import PartialSampler, require_continuable
 from easyr1.training.rollout.runner import RolloutRunner
-from easyr1.training.rollout.sampler import Sampler
-from easyr1.training.rollout.source import GroupSource
+from easyr1.training.rollout.sampler import CurriculumSampler, GroupSource, Sampler
 from easyr1.training.run_record import RunRecord, require_one_batch
 from easyr1.training.saving import Saver, has_stopped_early, holds_whole_weights
 
@@ -95,8 +92,7 @@ class Run:
         self.config, self.folder, self.interrupts = config, folder, interrupts
         self.rewards, self.environments = rewards, environments
         self.start = choose_start(config, folder)
-        adopt_recorded_defaults(config, self.start)
-        adopt_recorded_commits(config, self.start)
+        adopt_recorded(config, self.start)
         self.format, self.datasets, self.method = check_inputs(config, rewards, environments, is_new=not self.start)
         media = self.datasets.media_paths() if config.trainer.nnodes > 1 else ()
         template, commits = read_chat_template(config), hub_commits(config)
@@ -128,7 +124,7 @@ class Run:
         if self.start is None or not self.start.in_place:
             return None
         step, state, trainer = self.start.checkpoint.step, self.start.state, self.config.trainer
-        best = Best(**state["best"]) if state.get("best") and trainer.early_stopping_patience else None
+        best = state.best if trainer.early_stopping_patience else None
         if step < self.total_steps and not has_stopped_early(trainer, state):
             return None
         return best.step if best else step
@@ -170,24 +166,24 @@ class Run:
         workers = cluster.fresh_workers()
         if not trainer.val_only:
             log.info(workers.fast_paths())
-        self.memory_plan.settle(workers, start.state.get("memory_plan") if start else None)
+        self.memory_plan.settle(workers, start.state.memory_plan if start else None)
         restored: dict[str, bool] = {}
         if start:
             restored = workers.restore(start.checkpoint.path, foreign=start.checkpoint.state is None)
-            keep_old_settings(start)
+            if start.changes and start.in_place:
+                detach_from_run_config(start.checkpoint.path)
             if start.in_place and start.is_named and not trainer.val_only:
                 set_later_steps_aside(self.folder, start.checkpoint.step)
         resumed_step = start.checkpoint.step if start and start.in_place else None
-        logs = start.state.get("tracker") if start else None
+        logs = start.state.tracker if start else None
         start_up = time.monotonic() - self.began
         with Tracker(config, self.folder.path, self.total_steps, resumed_step, logs, start_up) as tracker:
             tracker.record_inputs({name: tasks.files for name, tasks in self.datasets.by_name.items()}, record.history)
             self.saver = saver = Saver(config, self.folder, workers, self.training_record)
             loop = self._build_loop(workers, tracker, saver)
             if start:
-                announce(start, restored, loop.progress.parts, trainer.val_only)
+                announce(start, restored | loop.progress.resume(start), trainer.val_only)
                 announce_changes(start)
-                loop.progress.resume(start)
             if trainer.val_only:
                 with loop.source.running(loop.progress.step):
                     loop.validate(loop.progress.step)
@@ -204,12 +200,10 @@ class Run:
         rollouts = RolloutRunner(workers, self.format, self.rewards, self.environments, tracker, self.interrupts)
         source = self._group_source(workers, rollouts)
         gap_guard = GapGuard(config.worker.rollout.max_logprob_gap)
-        parts = [
-            CheckpointPart("sampler", "data position", source),
-            *method.checkpoint_parts(),
-            CheckpointPart("gap_guard", None, gap_guard),
-        ]
-        facts = self.record.state_dict() | {"memory_plan": self.memory_plan.state_dict()}
+        of_the_run = dataclasses.replace(self.record.state(), memory_plan=self.memory_plan.state_dict())
+        progress = Progress(
+            saver, source, method, gap_guard, tracker, rollouts.lowest_scores, of_the_run, self.record.write_rows
+        )
         return Loop(
             config=config,
             total_steps=self.total_steps,
@@ -219,7 +213,7 @@ class Run:
             rollouts=rollouts,
             validation_sets=self.datasets.validation,
             gap_guard=gap_guard,
-            progress=Progress(saver, parts, tracker, facts, self.record.write_rows, rollouts.lowest_scores),
+            progress=progress,
             tracker=tracker,
             interrupts=self.interrupts,
             watch=watch,
@@ -227,7 +221,7 @@ class Run:
 
     def _group_source(self, workers: Workers, rollouts: RolloutRunner) -> GroupSource:
         arguments = self.datasets.train, rollouts, self.total_steps
-        if not self.config.trains_on_samples:
+        if not self.config.needs.rollouts:
             return DemonstrationSource(*arguments)
         if self.method.curriculum:
             sampler: Sampler = CurriculumSampler(*arguments, self.method.curriculum)

@@ -1,10 +1,11 @@
-"""What a run is, by its model, data and settings, and whether it may go on from a checkpoint."""
+"""What a run is, by its model, data and settings, and whether it may resume from a checkpoint."""
 
 from pathlib import Path
 
 import numpy as np
 
 from easyr1.checkpoint.description import model_fingerprint
+from easyr1.checkpoint.state import TrainerState
 from easyr1.config.schema import Config
 from easyr1.data.dataset import Datasets
 from easyr1.messages import UserError
@@ -12,7 +13,7 @@ from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.source import hub_commits, local_folder
 from easyr1.training import resuming
 from easyr1.training.resuming import Start
-from easyr1.training.settings import Settings
+from easyr1.training.settings import settings_of
 
 
 def require_one_batch(config: Config, rows: int) -> None:
@@ -36,7 +37,7 @@ class RunRecord:
     """What every checkpoint says about the run that wrote it."""
 
     def __init__(self, config: Config, prompt_format: PromptFormat, datasets: Datasets, start: Start | None) -> None:
-        """Raises if the run cannot go on from `start`."""
+        """Raises if the run cannot resume from `start`."""
         self.config, self.sets = config, datasets.by_name
         if start:
             resuming.restore_data_order(start, datasets)
@@ -45,26 +46,27 @@ class RunRecord:
         if not config.trainer.val_only:
             self.fingerprints["data"] = datasets.train.fingerprint
             self.total_steps = count_steps(config, len(datasets.train))
-        self.settings = Settings.of(config, datasets, prompt_format, self.fingerprints["model"], self.total_steps)
+        self.settings = settings_of(config, datasets, prompt_format, self.fingerprints["model"], self.total_steps)
         self.check(start)
 
     def check(self, start: Start | None) -> None:
-        """Compare this run with the checkpoint that it goes on from, and take over that one's history."""
+        """Compare this run with the checkpoint that it resumes from, and take over that one's history."""
         if start:
             resuming.compare(self.config, start, self.settings, self.fingerprints, self.total_steps)
         self.history = resuming.settings_history(start)
-        inherited = start.state.get("origin") if start and start.in_place else None
+        inherited = start.state.origin if start and start.in_place else None
         self.origin = self.config.trainer.load_checkpoint_path or inherited  # the last checkpoint that was named
 
-    def state_dict(self) -> dict[str, object]:
-        return {
-            "fingerprints": self.fingerprints,
-            "hub_commits": hub_commits(self.config),
-            "sets": [[name, tasks.fingerprint] for name, tasks in self.sets.items()],
-            "settings": vars(self.settings),
-            "settings_history": self.history,
-            "origin": self.origin,
-        }
+    def state(self) -> TrainerState:
+        """The part of the trainer's state that is the same in every checkpoint of this run."""
+        return TrainerState(
+            settings=self.settings,
+            settings_history=self.history,
+            fingerprints=self.fingerprints,
+            sets=[[name, tasks.fingerprint] for name, tasks in self.sets.items()],
+            hub_commits=hub_commits(self.config),
+            origin=self.origin,
+        )
 
     def write_rows(self, checkpoint: Path) -> None:
         """Store each row's digest, by which a resumed run can tell a row that went bad from other data."""

@@ -6,15 +6,18 @@ import shlex
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from easyr1.checkpoint.description import record_scores, write_description, write_record
 from easyr1.checkpoint.export import export
-from easyr1.checkpoint.manifest import MANIFEST, Damaged, amend
+from easyr1.checkpoint.manifest import MANIFEST, Damaged
+from easyr1.checkpoint.migration import amend
 from easyr1.checkpoint.model_files import read_model
-from easyr1.checkpoint.run_folder import Best, RunFolder
+from easyr1.checkpoint.run_folder import RunFolder
+from easyr1.checkpoint.state import Best, TrainerState
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config, TrainerConfig
 from easyr1.messages import UserError, log
@@ -61,26 +64,15 @@ class Saver:
         is_writing = self._writing is not None and not self._writing.done()  # the GPUs would have to wait for that
         return self.trainer.save_every_minutes == "auto" and is_late and not is_writing
 
-    def save(
-        self,
-        step: int,
-        state: dict[str, Any],
-        score: float | None,
-        writers: list[FileWriter],
-        prune: bool,
-        is_automatic: bool,
-    ) -> None:
-        """Begin a save, and return once the workers have copied their state to the host.
-
-        `score` is this very step's validation score: a checkpoint without one is never the best.
-        """
+    def save(self, step: int, state: TrainerState, writers: list[FileWriter], prune: bool, is_automatic: bool) -> None:
+        """Begin a save, and return once the workers have copied their tensors to the host."""
         self.wait()
         if self.checkpoint_bytes > (free := self.folder.free_bytes()):
             raise UserError(
                 f"The checkpoint of step {step} needs {_gb(self.checkpoint_bytes)}, and {self.folder.path} has "
                 f"{_gb(free)} free. Free some room."
             )
-        self.consider_for_best(step, score)
+        self.consider_for_best(step, state.score)  # a step that was not validated is never the best
         self.last_step, self.last_time = step, time.monotonic()
         if is_automatic:
             self.automatic_steps = [*self.automatic_steps, step]
@@ -89,11 +81,10 @@ class Saver:
         except OSError as error:
             raise self._failure(step, error) from None
         self.workers.start_save(staged)
-        state = state | {"best": self.best and vars(self.best), "former_bests": self.former_bests}
-        state |= {"automatic_steps": self.automatic_steps}
+        state = replace(state, best=self.best, former_bests=self.former_bests, automatic_steps=self.automatic_steps)
         writers = [partial(self._describe, step, plain(self.scores.get(step, {}))), *writers]
         self._writing = self._background.submit(
-            self._commit, step, state, self.best, [partial(write, staged) for write in writers], prune
+            self._commit, step, state, [partial(write, staged) for write in writers], prune
         )
 
     def _describe(self, step: int, scores: Metrics, staged: Path) -> None:
@@ -123,18 +114,16 @@ class Saver:
         """Whether early stopping ends the run."""
         return bool(self.best) and _is_out_of_patience(self.trainer, self.validations_since_best)
 
-    def add_validation(self, state: dict[str, Any], score: float | None) -> None:
+    def add_validation(self, fields: dict[str, Any], score: float | None) -> None:
         """Add a validation to the last checkpoint, which was saved before it. Another run's is left alone."""
         self.wait()
         if self.last_path and self.last_path.parent.samefile(self.folder.path) and (self.last_path / MANIFEST).exists():
             self.consider_for_best(self.last_step, score)
-            amend(self.last_path, state | {"best": self.best and vars(self.best)})
+            amend(self.last_path, best=self.best, **fields)
             record_scores(self.last_path / "actor", plain(self.scores.get(self.last_step, {})))
             self.folder.write_tracker(self.last_step, self.best)
 
-    def _commit(
-        self, step: int, state: dict[str, Any], best: Best | None, writes: list[Callable[[], None]], prune: bool
-    ) -> None:
+    def _commit(self, step: int, state: TrainerState, writes: list[Callable[[], None]], prune: bool) -> None:
         """In the background: wait for the ranks' shards, add the other files, and make the checkpoint visible."""
         while (outcome := self.workers.save_outcome()) is False:
             time.sleep(0.02)
@@ -143,9 +132,9 @@ class Saver:
                 raise outcome
             for write in writes:
                 write()
-            self.last_path = self.folder.commit(step, state, best)
+            self.last_path = self.folder.commit(step, state)
             if prune:
-                self.folder.prune(self.trainer.save_limit, best, self.former_bests)
+                self.folder.prune(self.trainer.save_limit, state.best, self.former_bests)
                 if self.trainer.export_every_save:
                     self.export_last()
         except OSError as error:
@@ -203,9 +192,9 @@ class Saver:
         return model
 
 
-def has_stopped_early(trainer: TrainerConfig, state: dict[str, Any]) -> bool:
+def has_stopped_early(trainer: TrainerConfig, state: TrainerState) -> bool:
     """Whether early stopping ends the run at the checkpoint that has this state."""
-    return bool(state.get("best")) and _is_out_of_patience(trainer, state.get("validations_since_best", 0))
+    return bool(state.best) and _is_out_of_patience(trainer, state.validations_since_best)
 
 
 def _is_out_of_patience(trainer: TrainerConfig, validations_since_best: int) -> bool:

@@ -77,7 +77,7 @@ def _folder(config: Config) -> Path:
 def _check_before_any_trains(stages: list[Stage], root: Path) -> None:
     """Find now what would stop a later stage, and not once the earlier ones have been paid for."""
     from easyr1.checkpoint.run_folder import RunFolder, step_folders
-    from easyr1.training.rollout.agent_player import open_environments
+    from easyr1.training.rollout.agent import open_environments
     from easyr1.training.run import check_inputs
 
     RunFolder(root).require_writable()

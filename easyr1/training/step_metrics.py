@@ -4,7 +4,7 @@ import numpy as np
 import psutil
 
 from easyr1.algorithms.advantages import ties_but_for_kl
-from easyr1.cluster.partition import balanced_partitions
+from easyr1.cluster.workers import balanced_partitions
 from easyr1.config.schema import Config
 from easyr1.methods.batch import Batch, has_advantage
 from easyr1.records import branches_of
@@ -27,7 +27,7 @@ def policy_metrics(config: Config, batch: Batch) -> dict[str, float]:
         "rollout/logprob_gap_mean": float(np.abs(gaps).mean()),
         "rollout/logprob_gap_max": float(np.abs(gaps).max()),
     }
-    if batch.branches[0].advantages is not None and not config.uses_teacher:  # else a tie loses nothing
+    if batch.branches[0].advantages is not None and not config.needs.teacher:  # with a teacher, a tie loses nothing
         metrics["rollout/zero_advantage_share"] = float(np.mean(zero_advantage))
     if config.algorithm.partial_rollout.enable:
         fresh_gaps = [

@@ -15,11 +15,9 @@ from easyr1.seeds import derive_seed
 from easyr1.tracking.metrics import ValidationTally, weighted_over_sets
 from easyr1.tracking.stopwatch import Stopwatch
 from easyr1.training.rollout.demonstrations import load_groups
-from easyr1.training.rollout.draw import Draw
-from easyr1.training.rollout.player import GroupSpec
+from easyr1.training.rollout.generate import Draw, GroupSpec, training_sampling
 from easyr1.training.rollout.runner import RolloutRunner
-from easyr1.training.rollout.sampler import training_sampling
-from easyr1.training.rollout.set_failures import SetFailures, wholly_failed
+from easyr1.training.rollout.score import SetFailures, wholly_failed
 
 _MIN_PER_BATCH = 64  # a tiny training batch would leave the engine idle
 
@@ -67,7 +65,7 @@ def validate(config: Config, sets: dict[str, TaskSet], rollouts: RolloutRunner, 
                 failures.observe(groups, spec.n)
                 rollouts.dump(step, f"val/{name}", groups)
                 tracker.log_validation(step, name, groups, [rollouts.reward_inputs(group, step) for group in groups])
-            if not config.trains_on_samples:
+            if not config.needs.rollouts:
                 groups = load_groups([draw for draw in draws if draw.task.demonstrations], rollouts)
             if groups := [group for group in groups if group.episodes]:
                 token_means.add(name, method.held_out(groups))

@@ -26,6 +26,7 @@ from easyr1.learner.flops import peak_flops
 from easyr1.learner.learner import Learner
 from easyr1.learner.ranks import Ranks
 from easyr1.learner.sharding import card_memory, local
+from easyr1.learner.spec import actor_spec
 from easyr1.memory.estimate import Estimate
 from easyr1.memory.model_size import size_up
 from easyr1.memory.trial import try_worst_packs
@@ -77,8 +78,8 @@ def time_steps(name: str, overrides: Sequence[str], folder: Path, steps: int) ->
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=config.learner_ranks)
     ranks = Ranks.of_this_process(device, config.worker.actor.ulysses_size, timedelta(minutes=1))
     prompt_format, longest = load_prompt_format(config), longest_prompt(config)
-    start_up, learner = _seconds(lambda: Learner(config, prompt_format, ranks, PolicyLoss(config)))
-    trial, _ = _seconds(lambda: try_worst_packs(learner, longest))
+    start_up, learner = _seconds(lambda: Learner(actor_spec(config), prompt_format, ranks, PolicyLoss(config)))
+    trial, _ = _seconds(lambda: try_worst_packs(learner, config, longest))
     estimate = Estimate(config, size_up(config, prompt_format), longest, card_memory(device))
     result = {"plan": plan, "fast_paths": str(learner.fast_paths), "start_up_s": start_up, "trial_s": trial}
     result["trial_peak_gb"] = torch.cuda.max_memory_allocated() / GB
@@ -86,7 +87,7 @@ def time_steps(name: str, overrides: Sequence[str], folder: Path, steps: int) ->
     warm_up(learner, recipe)
     torch.cuda.reset_peak_memory_stats()
     timed = [
-        {phase: _seconds(work) for phase, work in step_phases(learner, recipe, str(step)).items()}
+        {phase: _seconds(work) for phase, work in step_phases(config, learner, recipe, str(step)).items()}
         for step in range(steps)
     ]
     result["seconds"] = {phase: [step[phase][0] for step in timed] for phase in timed[0]}

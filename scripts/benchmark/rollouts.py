@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmark.fresh import in_fresh_process
-from easyr1.training.rollout.player import Player
+from easyr1.training.rollout.generate import EpisodeGenerator
 from tests.support.passes import KEEPS_40_PERCENT, longest_responses
 from tests.support.runs import Project, RunFiles
 from tests.support.tiny_models import build
@@ -32,15 +32,15 @@ REWARD_TYPE = "sequential"
 """
 
 
-def _heavy_tailed(player, draw, engine, prompt, n, seed, sampling, submit=Player._submit):
+def _heavy_tailed(generator, draw, engine, prompt, n, seed, sampling, submit=EpisodeGenerator._submit):
     """Each draw's responses get a log-normal length, which learning cannot change."""
     length = min(LIMIT, 1 + int(MEDIAN_LENGTH * random.Random(draw.seed).lognormvariate(0, 1)))
     left = length - (len(prompt.ids) - len(draw.prompt.ids))
-    return submit(player, draw, engine, prompt, n, seed, dataclasses.replace(sampling, max_tokens=left))
+    return submit(generator, draw, engine, prompt, n, seed, dataclasses.replace(sampling, max_tokens=left))
 
 
 def train_heavy_tailed(project: Project, name: str, *overrides: str) -> RunFiles:
-    with mock.patch.object(Player, "_submit", _heavy_tailed):
+    with mock.patch.object(EpisodeGenerator, "_submit", _heavy_tailed):
         return project.train(*SIZES, f"data.max_response_length={LIMIT}", *overrides, name=name)
 
 

@@ -39,12 +39,12 @@ def planned(config: Config, card_bytes: float) -> tuple[Config, Overrides]:
     return overridden(config, plan), plan
 
 
-def step_phases(learner: Learner, recipe: Recipe, name: str) -> dict[str, Callable[[], object]]:
+def step_phases(config: Config, learner: Learner, recipe: Recipe, name: str) -> dict[str, Callable[[], object]]:
     """Media with a new `name` are in no cache."""
-    config, actor = learner.config, learner.config.worker.actor
+    actor = config.worker.actor
     groups = actor.global_batch_size * actor.ulysses_size // config.learner_ranks
     mini_batches = [
-        recipe.trunks(learner.actor.format, groups, config.worker.rollout.n, f"{name} {index}")
+        recipe.trunks(learner.policy.format, groups, config.worker.rollout.n, f"{name} {index}")
         for index in range(config.data.rollout_batch_size // actor.global_batch_size)
     ]
 
@@ -61,8 +61,8 @@ def step_phases(learner: Learner, recipe: Recipe, name: str) -> dict[str, Callab
 
 def warm_up(learner: Learner, recipe: Recipe) -> None:
     """What only the first step does, such as compiling and creating the optimizer's state."""
-    trunks = recipe.trunks(learner.actor.format, 1, 2, "warm-up")
-    for role in ["actor", "reference"] if learner.config.uses_kl else ["actor"]:
+    trunks = recipe.trunks(learner.policy.format, 1, 2, "warm-up")
+    for role in ["actor", "reference"] if learner.spec.reference else ["actor"]:
         learner.compute_log_probs(trunks, role)
     _update(learner, [trunks])
     _sync(learner)

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from easyr1.algorithms.kl import KlController, sampled_kl
+from easyr1.algorithms.losses import KlController, sampled_kl
 from easyr1.config.schema import AlgorithmConfig
 
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from easyr1.algorithms.averaging import token_weight
 from easyr1.algorithms.losses import LossInputs, make_loss
 from easyr1.config.schema import LOSSES, ActorConfig
+from easyr1.learner.loss import token_weight
 from easyr1.messages import UserError
 from easyr1.plugins import Plugin
 

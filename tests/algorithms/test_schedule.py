@@ -1,7 +1,7 @@
 import pytest
 
-from easyr1.algorithms.schedule import learning_rate
 from easyr1.config.schema import OptimConfig
+from easyr1.learner.optimizer import learning_rate
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from PIL import Image
 
 from easyr1.checkpoint.description import write_description
 from easyr1.checkpoint.run_folder import RunFolder
+from easyr1.checkpoint.state import TrainerState
 from easyr1.checkpoint.tensors import start_save
 from easyr1.config.schema import LoraConfig, ModelConfig
 
@@ -50,10 +51,10 @@ def logits(model, processor_folder):
     return model.eval()(**inputs).logits
 
 
-def commit(run, step, state=None, best=None):
+def commit(run, step, state=None):
     staged = run.stage(step)
     start_save({"model.w": torch.full((300,), float(step))}, staged / "actor", None).result()
-    return run.commit(step, state or {"step": step}, best)
+    return run.commit(step, state or TrainerState())
 
 
 def save_ours(model, base, run_path, step=1, chat_template=None, **settings):
@@ -70,7 +71,7 @@ def save_ours(model, base, run_path, step=1, chat_template=None, **settings):
         actor = run.stage(step) / "actor"
         start_save(state, actor, None).result()
         write_description(actor, base, base, ModelConfig(str(base), **settings), chat_template)
-        return run.commit(step, {}, None) / "actor"
+        return run.commit(step, TrainerState()) / "actor"
 
 
 def in_run_folder(shards, base, run_path, layout="easyr1", step=5):

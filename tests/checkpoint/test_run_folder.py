@@ -8,12 +8,14 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 import xxhash
 
-from easyr1.checkpoint.run_folder import Best, RunFolder, open_checkpoint, require_shared
+from easyr1.checkpoint.run_folder import RunFolder, open_checkpoint, require_shared
+from easyr1.checkpoint.state import Best, TrainerState
 from easyr1.checkpoint.tensors import load, start_save
 from easyr1.messages import UserError
 from tests.checkpoint.support import commit, contents, flip_a_bit
@@ -42,12 +44,13 @@ def foreign(run, step):
 
 def test_a_commit_from_a_thread_writes_the_state_the_manifest_and_the_tracker(run):
     assert run.latest() is None
-    state = {"kl": 0.1 + 0.2, "seen": {2: "é", 10: "x"}, "low": float("-inf")}
+    state = TrainerState(score=0.1 + 0.2, tracker={2: "é", 10: "x"}, lowest_scores={"overall": float("-inf")})
+    state.best = Best(9, 0.123456)
     with ThreadPoolExecutor() as pool:
-        folder = pool.submit(commit, run, 12, state, Best(9, 0.123456)).result()
+        folder = pool.submit(commit, run, 12, state).result()
     checkpoint = run.latest()
     assert (checkpoint.path, checkpoint.step) == (run.path / "global_step_12", 12)
-    assert checkpoint.state == state | {"seen": {"2": "é", "10": "x"}}
+    assert checkpoint.state == replace(state, tracker={"2": "é", "10": "x"})
     files = contents(folder)
     listed = json.loads(files.pop("checkpoint.json"))["files"]
     assert listed == {name: {"bytes": len(b), "xxh3_128": xxhash.xxh3_128_hexdigest(b)} for name, b in files.items()}
@@ -81,11 +84,11 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, caplog, f
 
 
 def test_a_newer_format_is_refused_and_never_pruned(run):
-    (commit(run, 1) / "checkpoint.json").write_text('{"format_version": 2}')
+    (commit(run, 1) / "checkpoint.json").write_text('{"format_version": 3}')
     commit(run, 2)
     run.prune(1, None)
     assert run.steps() == [1, 2]
-    (commit(run, 3) / "checkpoint.json").write_text('{"format_version": 2}')
+    (commit(run, 3) / "checkpoint.json").write_text('{"format_version": 3}')
     with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
         run.latest()
 
@@ -172,7 +175,7 @@ def test_a_save_without_one_ranks_file_is_not_committed(run):
     start_save({"w": torch.ones(3)}, staged / "actor", None).result()
     (staged / "actor/__0_0.distcp").unlink()
     with pytest.raises(UserError, match=r"__0_0\.distcp is missing"):
-        run.commit(1, {}, None)
+        run.commit(1, TrainerState())
     assert run.steps() == []
     assert run.stage(1) != staged and not staged.exists()
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from easyr1.checkpoint.tensors import load, read_model_tensors, start_save, stored_names
+from easyr1.checkpoint.tensors import finish_save, load, read_model_tensors, start_save, stored_names
 from easyr1.messages import UserError
 from tests.checkpoint.support import Trap
 
@@ -55,7 +55,7 @@ def test_a_full_disk_on_one_rank_is_an_error_on_every_rank_and_the_next_save_wor
 def test_a_full_disk_is_an_error_without_a_group(tmp_path, file, elements):
     (tmp_path / file).symlink_to("/dev/full")
     with pytest.raises(OSError, match="No space left"):
-        start_save({"w": torch.ones(elements)}, tmp_path, None).result()
+        finish_save(start_save({"w": torch.ones(elements)}, tmp_path, None))
 
 
 def test_torch_reads_the_format_and_a_view_does_not_drag_its_storage_along(tmp_path):

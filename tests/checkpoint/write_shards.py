@@ -142,7 +142,11 @@ def our_format(out, mesh, world):
             (out / "full").mkdir()
             (out / "full/__1_0.distcp").symlink_to("/dev/full")
         dist.barrier()
-        error = tensors.start_save(state, out / "full", group).exception()
+        error = None
+        try:
+            tensors.finish_save(tensors.start_save(state, out / "full", group))
+        except OSError as failure:
+            error = failure
         tensors.start_save(state, out / "after_full", group).result()
         (out / f"full_rank_{dist.get_rank()}.json").write_text(json.dumps([type(error).__name__, error.errno]))
 

@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from easyr1.cluster.partition import balanced_partitions
+from easyr1.cluster.workers import balanced_partitions
 from tests.support.prompts import assert_same_gradients
 from tests.support.ray_nodes import two_ray_nodes
 from tests.support.runs import MIXED_ROWS, Project, alive, children, wait_for

@@ -6,7 +6,6 @@ import yaml
 from easyr1.config.credentials import HIDDEN, scrubbed_argument, without_secrets
 from easyr1.config.fields import leaves
 from easyr1.config.load import load_config
-from easyr1.config.on_resume import CHANGE_OF
 from easyr1.config.other_names import EQUIVALENTS, RENAMED
 from easyr1.config.schema import Config
 from easyr1.messages import UserError
@@ -37,10 +36,6 @@ def load(tmp_path, monkeypatch):
         return load_config([*(f"config={number}.yaml" for number in range(len(files))), *overrides])
 
     return loader
-
-
-def test_every_key_says_what_changing_it_means_to_a_resumed_run():
-    assert CHANGE_OF.keys() == KEYS, "Give the key its class in easyr1/config/on_resume.py"
 
 
 def test_files_are_merged_in_order_and_paths_start_from_their_own(load, tmp_path):

@@ -135,14 +135,12 @@ def test_a_restart_opens_only_the_media_that_changed(load, monkeypatch):
     assert after.fingerprint != before.fingerprint
 
 
-def test_slow_reads_go_to_threads_and_give_the_same_tasks(load, monkeypatch):
+def test_reading_in_threads_gives_the_same_tasks(load, monkeypatch):
     for index in range(30):
         noise(56 + index, 56).save(f"{index}.png")
     rows = [{"prompt": "<image>", "images": f"{index}.png"} for index in range(30)]
-    monkeypatch.setattr("easyr1.data.headers._SLOW_SECONDS", float("inf"))
-    expected, threads, really_open = list(load(rows)), set(), Blob.open
+    expected, threads, really_open = list(load(rows, filter_overlong_prompts_workers=1)), set(), Blob.open
     monkeypatch.setenv("EASYR1_CACHE", "another")
-    monkeypatch.setattr("easyr1.data.headers._SLOW_SECONDS", 0)
     monkeypatch.setattr(Blob, "open", lambda blob: threads.add(threading.get_ident()) or really_open(blob))
 
     assert list(load(rows, filter_overlong_prompts_workers=3)) == expected

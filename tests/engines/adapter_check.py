@@ -24,7 +24,7 @@ def finish(engine, requests=()):
 
 def assert_follows_a_small_update(engine, learner):
     """Train the adapter towards one token, with every entry of B at 1e-4, and follow that token's log-prob."""
-    prompt = prompt_with(learner.actor.format, [], np.random.default_rng(0))
+    prompt = prompt_with(learner.policy.format, [], np.random.default_rng(0))
     version = 0
 
     def sampled(weights):

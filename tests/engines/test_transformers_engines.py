@@ -20,7 +20,7 @@ def engine_for(folder, *overrides):
     learner = learner_for(folder, *overrides)
     with mock.patch.object(factory, "end_of_sequence_ids", return_value=STOPS):
         engine = factory.create(
-            learner.config, learner.actor.format, learner.ranks.device, learner.as_colocated_actor()
+            learner.config, learner.policy.format, learner.ranks.device, learner.as_colocated_actor()
         )
     engine.wake(learner.stream_weights(torch.float32), 7, lambda: None)
     return engine
@@ -192,7 +192,7 @@ def test_an_agents_repeated_prompts_are_prefilled_once_per_version(tiny_model, t
 
 
 def engine_with_its_own_model(learner):
-    return factory.create(learner.config, learner.actor.format, learner.ranks.device, None)
+    return factory.create(learner.config, learner.policy.format, learner.ranks.device, None)
 
 
 def test_it_samples_from_the_adapter_as_trained(tiny_model, caplog):

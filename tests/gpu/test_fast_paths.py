@@ -60,7 +60,7 @@ def plain(model):
 
 
 def pack_of(learner, groups):
-    return full_trunks(learner.config, learner.actor.format, groups, text_tokens=40, image_side=sized(504, 56))
+    return full_trunks(learner.config, learner.policy.format, groups, text_tokens=40, image_side=sized(504, 56))
 
 
 def relative_error(ours, expected):
@@ -78,13 +78,13 @@ def test_every_fast_path_passes_its_start_up_check(fast, record_property):
 @pytest.mark.parametrize("checkpointed", [2, 1, 0])
 def test_compiled_layers(fast, plain, checkpointed, record_property):
     """Two layers and eight vision blocks, on 16,000 tokens. The plain ones are all checkpointed."""
-    fast.actor.checkpoint_layers(checkpointed)
+    fast.policy.checkpoint_layers(checkpointed)
     trunks = pack_of(fast, 8)
     ours, expected = gradients_of(fast, trunks), gradients_of(plain, trunks)
     assert (ours[0] - expected[0]).abs().mean() < 0.02 and relative_error(ours[1], expected[1]) < 0.05
 
     def passes(learner):
-        return lambda: learner.actor(Pack(trunks), None).hidden.sum().backward()
+        return lambda: learner.policy(Pack(trunks), None).hidden.sum().backward()
 
     record_property("figure", beside_plain(passes(fast), passes(plain)))
     fast.optimizer.zero_grad()
@@ -95,14 +95,14 @@ def test_compiled_layers(fast, plain, checkpointed, record_property):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_aligned_tower(fast, plain, compiled, monkeypatch, record_property):
     """Eight checkpointed blocks, on 15,500 patches."""
-    fast.actor.checkpoint_layers(2)
-    monkeypatch.setattr(fast.actor.blocks, "compiled", compiled)
-    spans = [fast.actor.tower.whole(trunk.prompt.media[0]) for trunk in pack_of(fast, 12)]
-    ours, expected = (each.actor.tower.features(spans, CUDA).float() for each in (fast, plain))
+    fast.policy.checkpoint_layers(2)
+    monkeypatch.setattr(fast.policy.blocks, "compiled", compiled)
+    spans = [fast.policy.tower.whole(trunk.prompt.media[0]) for trunk in pack_of(fast, 12)]
+    ours, expected = (each.policy.tower.features(spans, CUDA).float() for each in (fast, plain))
     assert (ours - expected).norm() < 0.03 * expected.norm()
 
     def passes(learner):
-        return lambda: learner.actor.tower.features(spans, CUDA).sum().backward()
+        return lambda: learner.policy.tower.features(spans, CUDA).sum().backward()
 
     record_property("figure", beside_plain(passes(fast), passes(plain)))
     fast.optimizer.zero_grad()
@@ -126,14 +126,14 @@ def test_a_frozen_tower_in_batches(model, monkeypatch, record_property):
 
 @pytest.mark.skipif(SIMULATED, reason="needs a compiler")
 def test_no_length_compiles_again(fast):
-    fast.actor.checkpoint_layers(1)
-    everything = [*mixed_trunks(fast.actor.format), *pack_of(fast, 8)]
+    fast.policy.checkpoint_layers(1)
+    everything = [*mixed_trunks(fast.policy.format), *pack_of(fast, 8)]
     for index, trunks in enumerate([everything, everything[:1], everything[1:3], [], everything[5:]]):
         gradients_of(fast, trunks, MiniBatch.of(everything))
         fast.compute_log_probs(trunks, "actor")
         if index == 0:
             graphs = counters["stats"]["unique_graphs"]
-    assert counters["stats"]["unique_graphs"] == graphs and fast.actor.layers.compiled
+    assert counters["stats"]["unique_graphs"] == graphs and fast.policy.layers.compiled
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
@@ -144,8 +144,8 @@ def test_a_pack_never_waits_for_the_gpu(tiny_model, family, frozen):
     learner = learner_on_gpu(tiny_model(family), EAGER, f"{ACTOR}model.freeze_vision_tower={frozen}")
 
     def run(seed):
-        pack = Pack(trunks := mixed_trunks(learner.actor.format, seed=seed))
-        learner.compute_loss(pack, learner.actor(pack, learner.head), MiniBatch.of(trunks))[0].backward()
+        pack = Pack(trunks := mixed_trunks(learner.policy.format, seed=seed))
+        learner.compute_loss(pack, learner.policy(pack, learner.head), MiniBatch.of(trunks))[0].backward()
 
     run(0)
     torch.cuda.set_sync_debug_mode("error")
@@ -163,7 +163,7 @@ def test_other_families_compile(tiny_model, family):
     if family == "smolvlm":
         pytest.importorskip("num2words")
     learners = [learner_on_gpu(tiny_model(family), *each) for each in ([], [EAGER])]
-    ours, expected = (gradients_of(each, mixed_trunks(each.actor.format)) for each in learners)
+    ours, expected = (gradients_of(each, mixed_trunks(each.policy.format)) for each in learners)
     assert learners[0].actor.layers.compiled and learners[0].actor.blocks.compiled
     assert (ours[0] - expected[0]).abs().mean() < 0.03 and relative_error(ours[1], expected[1]) < 0.15
 

@@ -50,7 +50,7 @@ def on_cpu(folder):
 def on_gpu(folder, *overrides):
     config = config_for(folder, EAGER, *overrides)
     learner = grpo_learner(config, load_prompt_format(config), Ranks(CUDA))
-    return gradients_of(learner, mixed_trunks(learner.actor.format))
+    return gradients_of(learner, mixed_trunks(learner.policy.format))
 
 
 def errors(ours, expected):
@@ -86,7 +86,7 @@ def run_rank(rank, folder, scratch):
     mixed = ["worker.actor.fsdp.mp_param_dtype=bf16", "worker.actor.max_tokens_per_pack=100"]
     config = config_for(folder, EAGER, *mixed, "trainer.n_gpus_per_node=2", "worker.actor.ulysses_size=2")
     learner = grpo_learner(config, load_prompt_format(config), Ranks.of_this_process(device, 2, timeout))
-    trunks = mixed_trunks(learner.actor.format)
+    trunks = mixed_trunks(learner.policy.format)
     result = learner.accumulate_gradients(MiniBatch.of(trunks))
     shards = {name: each.grad.to_local().cpu() for name, each in learner.weights.trainable.items()}
     torch.save((log_probs_of(result.outputs), shards), scratch / f"{rank}.pt")

@@ -45,7 +45,7 @@ def graphs():
 
 
 def assert_equals_transformers(learner, folder):
-    trunks = mixed_trunks(learner.actor.format)
+    trunks = mixed_trunks(learner.policy.format)
     ours, expected = gradients_of(learner, trunks), oracle.policy_gradient(folder, trunks)
     torch.testing.assert_close(ours[0], expected[0], atol=1e-4, rtol=0)
     assert_same_gradients(ours[1], expected[1])
@@ -59,10 +59,10 @@ def test_compiled_layers_equal_transformers_and_never_compile_again(tmp_path, fa
     learner = learner_for(folder, COMPILE, PARTIAL)
     assert_equals_transformers(learner, folder)
     # For the decoder and for the tower, one graph without gradients, one that keeps products and one that does not.
-    assert graphs() - before == 6 and learner.actor.layers.compiled and learner.actor.blocks.compiled
+    assert graphs() - before == 6 and learner.policy.layers.compiled and learner.policy.blocks.compiled
     for seed, mixes in enumerate([[], [[]], [["image"]], [["image"] * 5, ["video"]]]):
-        trunks = mixed_trunks(learner.actor.format, mixes, lengths=[1] if seed < 3 else [2, 300], seed=seed)
-        gradients_of(learner, trunks, MiniBatch.of(mixed_trunks(learner.actor.format)))
+        trunks = mixed_trunks(learner.policy.format, mixes, lengths=[1] if seed < 3 else [2, 300], seed=seed)
+        gradients_of(learner, trunks, MiniBatch.of(mixed_trunks(learner.policy.format)))
         learner.compute_log_probs(trunks, "actor")
     assert graphs() - before == 6
 
@@ -73,10 +73,10 @@ def test_so_do_recurrent_layers_windows_and_shared_keys(tiny_model, family, capl
     assert_equals_transformers(learner, tiny_model(family))
     warm = graphs()
     for seed, mixes in enumerate([[], [[]], [["image"] * 3, ["video"]]]):
-        trunks = mixed_trunks(learner.actor.format, mixes, lengths=[1] if seed < 2 else [2, 100], seed=seed)
-        gradients_of(learner, trunks, MiniBatch.of(mixed_trunks(learner.actor.format)))
+        trunks = mixed_trunks(learner.policy.format, mixes, lengths=[1] if seed < 2 else [2, 100], seed=seed)
+        gradients_of(learner, trunks, MiniBatch.of(mixed_trunks(learner.policy.format)))
         learner.compute_log_probs(trunks, "actor")
-    assert graphs() == warm and learner.actor.layers.compiled and "goes on without" not in caplog.text
+    assert graphs() == warm and learner.policy.layers.compiled and "goes on without" not in caplog.text
 
 
 @pytest.mark.extra
@@ -86,7 +86,7 @@ def test_inductor_builds_recurrent_layers(tmp_path, monkeypatch):
     folder = build("qwen3_5_text", tmp_path, {"num_hidden_layers": 2, "layer_types": ["linear_attention"] * 2})
     learner = learner_for(folder, COMPILE)
     assert_equals_transformers(learner, folder)
-    assert learner.actor.layers.compiled
+    assert learner.policy.layers.compiled
 
 
 def test_the_critic_is_compiled_with_the_actor(tiny_model):
@@ -94,12 +94,12 @@ def test_the_critic_is_compiled_with_the_actor(tiny_model):
     for overrides in ([], [COMPILE, "worker.critic.model.checkpointed_layers=1"]):
         config = config_for(tiny_model("qwen3"), "algorithm.adv_estimator=gae", *overrides)
         critic = ppo_critic(config)
-        torch.nn.init.constant_(critic.actor.model.get_output_embeddings().weight, 0.1)  # at zero, no gradient passes
-        trunks = mixed_trunks(critic.actor.format)
+        torch.nn.init.constant_(critic.policy.model.get_output_embeddings().weight, 0.1)  # at zero, no gradient passes
+        trunks = mixed_trunks(critic.policy.format)
         for branch in Pack(trunks).branches:
             branch.values, branch.returns = np.zeros_like(branch.advantages), branch.advantages
         results.append(gradients_of(critic, trunks))
-    assert critic.actor.layers.compiled and critic.actor.layers.checkpointed == 1
+    assert critic.policy.layers.compiled and critic.policy.layers.checkpointed == 1
     torch.testing.assert_close(results[1][0], results[0][0], atol=1e-4, rtol=0)
     assert_same_gradients(results[1][1], results[0][1])
 
@@ -109,11 +109,11 @@ def test_the_critic_is_compiled_with_the_actor(tiny_model):
 )
 def test_only_the_checkpointed_layers_run_twice(tiny_model, checkpointed, runs):
     learner = learner_for(tiny_model("qwen2_5_vl"), f"worker.actor.model.checkpointed_layers={checkpointed}")
-    body, calls = learner.actor.model.model, []
+    body, calls = learner.policy.model.model, []
     watched = [*(layer.input_layernorm for layer in body.language_model.layers), body.visual.blocks[1].norm1]
     for norm in watched:
         norm.register_forward_pre_hook(lambda norm, _: calls.append(norm))
-    trunks = mixed_trunks(learner.actor.format, [["image"]])
+    trunks = mixed_trunks(learner.policy.format, [["image"]])
     assert learner.accumulate_gradients(MiniBatch.of(trunks)).checkpointed_layers == sum(runs[:2]) - 2
     assert [calls.count(norm) for norm in watched] == runs
     learner.optimizer.zero_grad()
@@ -123,12 +123,12 @@ def test_only_the_checkpointed_layers_run_twice(tiny_model, checkpointed, runs):
 def test_a_frozen_tower_takes_many_images_in_one_call(tiny_model, monkeypatch):
     plain = learner_for(tiny_model("qwen2_5_vl"), FREEZE)
     learner = learner_for(tiny_model("qwen2_5_vl"), FREEZE, COMPILE, KEEP_ALL)
-    trunks, calls = mixed_trunks(learner.actor.format, [["image"] * 3, ["image"] * 4]), []
-    learner.actor.tower.packed_model.tower.register_forward_pre_hook(lambda _, args: calls.append(len(args[0])))
+    trunks, calls = mixed_trunks(learner.policy.format, [["image"] * 3, ["image"] * 4]), []
+    learner.policy.tower.packed_model.tower.register_forward_pre_hook(lambda _, args: calls.append(len(args[0])))
     expected = log_probs_of(plain.compute_log_probs(trunks, "actor"))
     torch.testing.assert_close(log_probs_of(learner.compute_log_probs(trunks, "actor")), expected, atol=1e-4, rtol=0)
     [patches] = calls
-    learner.actor.tower.cache.clear()
+    learner.policy.tower.cache.clear()
     monkeypatch.setattr("easyr1.models.tower.FROZEN_BATCH_PATCHES", 150)
     torch.testing.assert_close(log_probs_of(learner.compute_log_probs(trunks, "actor")), expected, atol=1e-4, rtol=0)
     assert 1 < len(calls[1:]) < 7 and max(calls[1:]) <= 150 and sum(calls[1:]) == patches
@@ -163,7 +163,7 @@ def test_a_graph_that_fails_to_build_later_runs_eagerly(tiny_model, monkeypatch,
     learner = learner_for(tiny_model("llama"), COMPILE, KEEP_ALL)
     monkeypatch.setattr(compiling, "BACKEND", no_compiler)
     assert_equals_transformers(learner, tiny_model("llama"))
-    trunks = mixed_trunks(learner.actor.format)
+    trunks = mixed_trunks(learner.policy.format)
     assert learner.accumulate_gradients(MiniBatch.of(trunks)).compiled_layers == 0
     assert caplog.text.count("goes on without compiled layers") == 1
 
@@ -173,7 +173,7 @@ def test_a_wrong_tower_gives_way_to_transformers_own(tmp_path, monkeypatch, capl
     monkeypatch.setattr(alignment, "pad", lambda tensor, sides: torch.nn.functional.pad(tensor, sides, value=0.1))
     learner = learner_for(folder, COMPILE, KEEP_ALL)
     assert "goes on without the fast vision tower" in caplog.text
-    assert learner.actor.layers.compiled and not learner.actor.blocks.compiled
+    assert learner.policy.layers.compiled and not learner.policy.blocks.compiled
     assert_equals_transformers(learner, folder)
 
 

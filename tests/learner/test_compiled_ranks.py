@@ -44,26 +44,26 @@ def rank_learner(folder, *overrides):
 
 def with_inductor(folder, _scratch):
     learner = rank_learner(folder, *COMPILE)
-    trunks = mixed_trunks(learner.actor.format)
+    trunks = mixed_trunks(learner.policy.format)
     result = {
         "gradients": gradients_of(learner, trunks),
         "scores": log_probs_of(learner.compute_log_probs(trunks, "actor")),
     }
     warm = counters["stats"]["unique_graphs"]
-    for others in ([], trunks[1:2], mixed_trunks(learner.actor.format, [["image"]], [500] * 18)):  # past 4,096 a rank
+    for others in ([], trunks[1:2], mixed_trunks(learner.policy.format, [["image"]], [500] * 18)):  # past 4,096 a rank
         learner.config.worker.actor.max_tokens_per_pack = 5000
         gradients_of(learner, others, MiniBatch.of(trunks))
         learner.compute_log_probs(others, "actor")
     result |= {"new graphs": counters["stats"]["unique_graphs"] - warm}
-    result |= {"compiled": (learner.actor.layers.compiled, learner.actor.blocks.compiled)}
+    result |= {"compiled": (learner.policy.layers.compiled, learner.policy.blocks.compiled)}
     torch.compiler.reset()  # as in the next run
     counters.clear()
-    grpo_learner(learner.config, learner.actor.format, learner.ranks)
+    grpo_learner(learner.config, learner.policy.format, learner.ranks)
     return result | {"cache": dict(counters["aot_autograd"])}
 
 
 def scores_after_an_update(learner):
-    trunks = mixed_trunks(learner.actor.format)
+    trunks = mixed_trunks(learner.policy.format)
     learner.config.worker.actor.max_grad_norm = 1e-7  # far below AdamW's epsilon, where it does not amplify rounding
     learner.update(MiniBatch.of(trunks), lr=0.1)
     return [log_probs_of(learner.compute_log_probs(trunks, role)) for role in ("actor", "reference", "actor")]
@@ -72,7 +72,7 @@ def scores_after_an_update(learner):
 @mock.patch.object(compiling, "BACKEND", "aot_eager")
 def with_lora(folder, _scratch):
     learner = rank_learner(folder, *COMPILE, *LORA)
-    return scores_after_an_update(learner), learner.actor.layers.compiled
+    return scores_after_an_update(learner), learner.policy.layers.compiled
 
 
 @mock.patch.object(compiling, "BACKEND", "aot_eager")
@@ -83,7 +83,7 @@ def with_one_rank_failing(folder, _scratch):
 
     with mock.patch.object(fast_paths, "_check_layer", check):
         learner = rank_learner(folder, *COMPILE)
-    return gradients_of(learner, mixed_trunks(learner.actor.format)), learner.actor.layers.compiled
+    return gradients_of(learner, mixed_trunks(learner.policy.format)), learner.policy.layers.compiled
 
 
 def with_offloading(folder, scratch):
@@ -96,7 +96,9 @@ def with_offloading(folder, scratch):
             for learner in (first, second):
                 learner.offload()
             was_away = first.weights_offloader.is_away and first.optimizer_offloader.is_away
-            CheckpointService({"actor": first}).models["actor"].start_save(scratch / str(was_away) / "actor").result()
+            CheckpointService({"actor": first}, with_optimizer=True).models["actor"].start_save(
+                scratch / str(was_away) / "actor"
+            ).result()
             CheckpointService({"actor": second}).restore(scratch / str(was_away), foreign=False)
             results.append((scores_after_an_update(second), was_away))
     return results

@@ -42,7 +42,7 @@ def assert_equals_transformers(learner, trunks, log_probs, gradients):
 def test_one_pack_of_all_prompts_equals_transformers(tiny_model, family):
     learner = learner_for(tiny_model(family), "worker.actor.max_tokens_per_pack=10000")
     trunks, log_probs, gradients = expected(tiny_model(family))
-    assert learner.actor.is_packed
+    assert learner.policy.is_packed
     assert_equals_transformers(learner, trunks, log_probs, gradients)
     torch.testing.assert_close(log_probs_of(learner.compute_log_probs(trunks, "actor")), log_probs, atol=1e-4, rtol=0)
 
@@ -58,8 +58,8 @@ def test_a_family_without_code_here_equals_transformers(tiny_model, family, monk
     folder = tiny_model(family)
     monkeypatch.delitem(FAMILIES, family, raising=False)
     learner = learner_for(folder)
-    trunks = mixed_trunks(learner.actor.format, [[], ["video", "image"]], lengths=(1, 7))
-    assert not learner.actor.is_packed
+    trunks = mixed_trunks(learner.policy.format, [[], ["video", "image"]], lengths=(1, 7))
+    assert not learner.policy.is_packed
     assert bool(trunks[1].media and trunks[1].media[0].shape.frames > 1) == (
         family not in ("granite", "cohere", "gemma3")
     )
@@ -70,7 +70,7 @@ def test_a_family_without_code_here_equals_transformers(tiny_model, family, monk
 def test_an_agents_chains_equal_transformers(tiny_model, family):
     """Each second turn follows an observation with an image, in the same sequence as its first turn."""
     learner = learner_for(tiny_model(family))
-    prompt_format = learner.actor.format
+    prompt_format = learner.policy.format
     first, observed = mixed_trunks(prompt_format, [["image"], ["image"]], lengths=(2, 70))
     branches = []
     for turn, later in zip(first.branches, observed.branches, strict=True):
@@ -91,11 +91,11 @@ def test_lora_with_a_frozen_tower_and_the_critic_equal_the_plain_path(tiny_model
         critic = ppo_critic(config_for(tiny_model(family), *with_critic))
         for name, weight in learner.weights.trainable.items():
             weight.data += 0.02 * ("lora_B" in name)
-        torch.nn.init.constant_(critic.actor.model.get_output_embeddings().weight, 0.1)  # at zero, no gradient passes
-        trunks = mixed_trunks(learner.actor.format, [["image"]], lengths=(2, 7))
+        torch.nn.init.constant_(critic.policy.model.get_output_embeddings().weight, 0.1)  # at zero, no gradient passes
+        trunks = mixed_trunks(learner.policy.format, [["image"]], lengths=(2, 7))
         for branch in trunks[0].branches:
             branch.values, branch.returns = np.zeros_like(branch.advantages), branch.advantages
-        assert learner.actor.is_packed == critic.actor.is_packed == packed
+        assert learner.policy.is_packed == critic.policy.is_packed == packed
         results.append([gradients_of(model, trunks) for model in (learner, critic)])
     for ours, plain in zip(*results, strict=True):
         torch.testing.assert_close(ours[0], plain[0], atol=1e-4, rtol=0)

@@ -76,7 +76,7 @@ def test_dropout_is_off(tiny_model):
 
 def test_a_row_does_not_depend_on_its_neighbours(tiny_model):
     learner = learner_for(tiny_model("qwen2_5_vl"))
-    trunks = mixed_trunks(learner.actor.format, [["image"], ["image"] * 3, ["image"] * 2, []])
+    trunks = mixed_trunks(learner.policy.format, [["image"], ["image"] * 3, ["image"] * 2, []])
     together = learner.compute_log_probs(trunks, "actor")
     alone = [scores for trunk in trunks for scores in learner.compute_log_probs([trunk], "actor")]
     torch.testing.assert_close(log_probs_of(together), log_probs_of(alone), atol=1e-5, rtol=0)
@@ -84,7 +84,7 @@ def test_a_row_does_not_depend_on_its_neighbours(tiny_model):
 
 def count_work(learner):
     """Lists of the patches in each pass of the tower, and of the tokens in each pass of the first layer."""
-    body, patches, tokens = learner.actor.model.model, [], []
+    body, patches, tokens = learner.policy.model.model, [], []
     body.visual.register_forward_pre_hook(lambda _, args: patches.append(len(args[0])))
     body.language_model.layers[0].register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[:2].numel()))
     return patches, tokens
@@ -95,7 +95,7 @@ def test_a_group_runs_its_prompt_and_its_image_once(tiny_model):
     work = {}
     for packed in (True, False):
         learner = learner_for(*settings, f"worker.actor.padding_free={packed}")
-        [trunk] = mixed_trunks(learner.actor.format, [["image"]], lengths=[5] * 8)
+        [trunk] = mixed_trunks(learner.policy.format, [["image"]], lengths=[5] * 8)
         work[packed] = count_work(learner)
         gradients_of(learner, [trunk])
     size, prompt = trunk.prompt.media[0].shape.size, len(trunk.prompt.ids)
@@ -108,7 +108,7 @@ def test_a_frozen_tower_runs_once_for_every_pass_and_model(tiny_model):
     learner = learner_for(
         tiny_model("qwen2_5_vl"), FREEZE, "algorithm.disable_kl=false", "worker.actor.max_tokens_per_pack=1"
     )
-    trunks = mixed_trunks(learner.actor.format, [["image"], ["video", "image"]])
+    trunks = mixed_trunks(learner.policy.format, [["image"], ["video", "image"]])
     passes, _ = count_work(learner)
     learner.reference.model.model.visual.register_forward_pre_hook(lambda *_: passes.append("reference"))
     for _ in range(2):
@@ -122,18 +122,18 @@ def test_the_feature_cache_is_bounded_and_changes_nothing(tiny_model):
     results = []
     for gigabytes in (0, 2e-5, 1):
         learner = learner_for(tiny_model("qwen2_5_vl"), FREEZE, f"worker.actor.model.vision_cache_gb={gigabytes}")
-        trunks = mixed_trunks(learner.actor.format)
+        trunks = mixed_trunks(learner.policy.format)
         learner.compute_log_probs(trunks[::2], "actor")
         results.append(log_probs_of(learner.compute_log_probs(trunks, "actor")))
-        assert learner.actor.tower.cache.bytes <= gigabytes * 2**30
+        assert learner.policy.tower.cache.bytes <= gigabytes * 2**30
     assert torch.equal(results[0], results[1])
     assert torch.equal(results[0], results[2])
 
 
 def test_features_are_never_cut_or_padded(tiny_model):
     learner = learner_for(tiny_model("smolvlm"))
-    learner.actor.format.processor.image_seq_len = 5  # the tower gives 4 per tile
-    [trunk] = mixed_trunks(learner.actor.format, [["image"]])
+    learner.policy.format.processor.image_seq_len = 5  # the tower gives 4 per tile
+    [trunk] = mixed_trunks(learner.policy.format, [["image"]])
     with pytest.raises(PromptError, match=r"features for \d+ placeholders") as caught:
         learner.compute_log_probs([trunk], "actor")
     assert caught.value.digests == {trunk.prompt.media[0].digest}
@@ -141,6 +141,6 @@ def test_features_are_never_cut_or_padded(tiny_model):
 
 def test_a_pack_without_media_gives_the_tower_zero_gradients(tiny_model):
     learner = learner_for(tiny_model("qwen3_vl"))
-    _, gradients = gradients_of(learner, mixed_trunks(learner.actor.format, [[]]))
+    _, gradients = gradients_of(learner, mixed_trunks(learner.policy.format, [[]]))
     assert all(each.any() != name.startswith(TOWER) for name, each in gradients.items())
     assert all(each.isfinite().all() for each in gradients.values())

@@ -25,7 +25,7 @@ LORA = ["worker.actor.model.lora.rank=4", "worker.actor.model.lora.alpha=12"]
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl_moe", "smolvlm", "llama"])
 def test_the_actor_is_the_merged_model_and_the_reference_is_the_base(tiny_model, family):
     learner = learner_for(tiny_model(family), *LORA, "algorithm.disable_kl=false")
-    trunks = mixed_trunks(learner.actor.format, [["image"], ["video"]], lengths=[6])
+    trunks = mixed_trunks(learner.policy.format, [["image"], ["video"]], lengths=[6])
     base = log_probs_of(learner.compute_log_probs(trunks, "actor"))
     learner.update(MiniBatch.of(trunks), lr=3e-3)
     trained = log_probs_of(learner.compute_log_probs(trunks, "actor"))
@@ -46,7 +46,7 @@ def test_adapter_gradients_equal_the_plain_path(tiny_model):
         learner = learner_for(tiny_model("qwen3_vl"), *LORA, f"worker.actor.padding_free={packed}")
         for name, weight in learner.weights.trainable.items():
             weight.data += 0.02 * ("lora_B" in name)
-        results.append(gradients_of(learner, mixed_trunks(learner.actor.format))[1])
+        results.append(gradients_of(learner, mixed_trunks(learner.policy.format))[1])
     assert_same_gradients(*results)
 
 
@@ -56,7 +56,7 @@ def test_adapter_gradients_equal_the_plain_path(tiny_model):
 def test_a_tower_without_adapters_is_frozen(tiny_model, setting):
     learner = learner_for(tiny_model("qwen2_5_vl"), *LORA, setting)
     assert all("language_model" in name and ".lora_" in name for name in learner.weights.trainable)
-    assert learner.actor.tower.cache is not None
+    assert learner.policy.tower.cache is not None
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_a_frozen_weight_that_is_restored_keeps_its_new_values():
 def test_when_the_optimizers_state_leaves(tiny_model, interval, away):
     with offloading_on_cpu():
         learner = learner_for(tiny_model("llama"), *OFFLOAD, f"worker.offload_interval={interval}")
-        trunks, seen = mixed_trunks(learner.actor.format), []
+        trunks, seen = mixed_trunks(learner.policy.format), []
         for ends_step in (False, False, True):
             learner.update(MiniBatch.of(trunks), 1e-3, ends_step)
             seen.append(not any(each.untyped_storage().nbytes() for each in learner.optimizer.moments))

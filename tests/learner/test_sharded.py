@@ -71,7 +71,7 @@ BROADCAST = "ulysses 4, frozen"
 
 def two_steps(learner, group=0, groups=1):
     """Gradients after one update, so that the sharded optimizer and the weight stream are covered too."""
-    trunks = mixed_trunks(learner.actor.format, MIXES)
+    trunks = mixed_trunks(learner.policy.format, MIXES)
     mine, whole = trunks[group::groups], MiniBatch.of(trunks)
     learner.config.worker.actor.max_grad_norm = 1e-7  # far below AdamW's epsilon, where it does not amplify rounding
     norm = learner.update(replace(whole, trunks=mine), lr=0.1).grad_norm
@@ -167,7 +167,7 @@ def test_nodes_all_reduce_once_per_optimizer_step(tiny_model, monkeypatch, token
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
     try:
         learner = grpo_learner(config, load_prompt_format(config), Ranks.of_this_process(CPU, 1, TIMEOUT))
-        trunks = mixed_trunks(learner.actor.format, [[], [], []], [2, 3, 4])
+        trunks = mixed_trunks(learner.policy.format, [[], [], []], [2, 3, 4])
         with (
             mock.patch.object(dist, "all_reduce") as all_reduce,
             mock.patch.object(learner, "head", wraps=learner.head),
@@ -177,4 +177,4 @@ def test_nodes_all_reduce_once_per_optimizer_step(tiny_model, monkeypatch, token
     finally:
         dist.destroy_process_group()
     of_gradients = [call for call in all_reduce.call_args_list if call.args[0].numel() > 1]
-    assert len(of_gradients) == len(learner.actor.layers.layers) + 1  # one for each layer, and the root
+    assert len(of_gradients) == len(learner.policy.layers.layers) + 1  # one for each layer, and the root

@@ -81,7 +81,7 @@ def test_the_estimate_is_near_the_measured_peak(models, case):
     with last_rank(config) as ranks:
         learner = grpo_learner(config, prompt_format, ranks)
         learner.optimizer.allocate()
-        tensors = [*learner.actor.parameters(), *(learner.reference.parameters() if learner.reference else [])]
+        tensors = [*learner.policy.parameters(), *(learner.reference.parameters() if learner.reference else [])]
         tensors += [each for state in learner.optimizer.state.values() for each in state.values()]
         resident = sum(getattr(each, "_local_tensor", each).untyped_storage().nbytes() for each in tensors)
         peaks = [
@@ -116,5 +116,4 @@ def test_the_weight_syncs_buffers_hold_its_buckets(models, monkeypatch, bucket_m
     estimate = estimate_for(config, prompt_format, full_trunks(config, prompt_format, 1, 30, 280), 2**30)
     ratio = estimate.weight_sync().parts["buffers"] / peak
     print(f"estimated / measured is {ratio:.2f}")
-    # LoRA's estimate is for merging the largest tensor, and here that is the head, which has no adapter.
-    assert 1 <= ratio < (2.5 if lora_rank else 1.5)
+    assert 1 <= ratio < (1.25 if lora_rank else 1.5)

@@ -1,10 +1,10 @@
-"""The method that CONTRIBUTING.md shows trains, with nothing but its key and its line in the registry."""
+"""The method that CONTRIBUTING.md shows trains, with nothing but its declaration and its line in the registry."""
 
 import re
 
 import numpy as np
 
-from easyr1.config.schema import AlgorithmConfig
+from easyr1.config import methods
 from easyr1.methods import registry
 from tests.support.runs import ROOT
 
@@ -12,8 +12,8 @@ from tests.support.runs import ROOT
 def test_the_example_in_the_guide_learns(project, monkeypatch):
     [source] = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.S)
     exec(source, example := {})
-    monkeypatch.setattr(AlgorithmConfig, "best_of_n", True, raising=False)
-    monkeypatch.setattr(registry, "METHODS", [example["BestOfN"], *registry.METHODS])
+    monkeypatch.setitem(methods.DECLARATIONS, "grpo", example["BestOfNDeclaration"]())  # in place of a new name
+    monkeypatch.setitem(registry.METHODS, "best_of_n", example["BestOfN"])
     run = project().train("trainer.max_steps=12", "worker.rollout.n=8")
     rewards = run.series("reward/overall")
     assert len(run.series("actor/cross_entropy")) == 12 and not run.series("actor/pg_loss")

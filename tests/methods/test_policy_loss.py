@@ -24,7 +24,7 @@ SPLITS = [
 
 def off_policy_trunks(learner):
     """Responses of 2 and 60 tokens, with old log-probs far enough away for the clips to bind."""
-    trunks = mixed_trunks(learner.actor.format, [[], []], lengths=(2, 60, 9))
+    trunks = mixed_trunks(learner.policy.format, [[], []], lengths=(2, 60, 9))
     rng = np.random.default_rng(1)
     for branch, scores in zip(branches_of(trunks), learner.compute_log_probs(trunks, "actor"), strict=True):
         noise = rng.normal(0, 0.4, (3, len(branch.ids))).astype(np.float32)
@@ -93,7 +93,7 @@ def test_clip_kl_entropy_and_importance_weights_together(tiny_model, form, packe
 
 def test_a_non_finite_gradient_leaves_the_weights_alone(tiny_model):
     learner = learner_for(tiny_model("llama"))
-    trunks = mixed_trunks(learner.actor.format, [[]])
+    trunks = mixed_trunks(learner.policy.format, [[]])
     before = log_probs_of(learner.compute_log_probs(trunks, "actor"))
     trunks[0].branches[1].advantages[0] = np.nan
     assert np.isnan(learner.update(MiniBatch.of(trunks), lr=0.1).grad_norm)

@@ -21,9 +21,9 @@ def test_values_and_gradients_are_those_of_transformers_with_a_linear_head(tiny_
     critic = ppo_critic(config)
     model, processor = oracle.load(tiny_model(family))
     model.lm_head = torch.nn.Linear(128, 1, bias=False)
-    critic.actor.model.lm_head.weight.data.copy_(model.lm_head.weight)
+    critic.policy.model.lm_head.weight.data.copy_(model.lm_head.weight)
 
-    trunks, rng, values = mixed_trunks(critic.actor.format), np.random.default_rng(0), []
+    trunks, rng, values = mixed_trunks(critic.policy.format), np.random.default_rng(0), []
     for trunk in trunks:
         for branch in trunk.branches:
             values.append(oracle.response_logits(model, processor, trunk.prompt, branch.ids)[:, 0])

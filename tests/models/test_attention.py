@@ -8,7 +8,7 @@ import torch
 from easyr1.learner import fast_paths
 from easyr1.messages import UserError
 from easyr1.models import attention, kernels, varlen
-from easyr1.models.kernels import KERNELS, SDPA, TORCH
+from easyr1.models.kernels import KERNELS, SDPA, TORCH, Mask
 from easyr1.models.layout import PackLayout
 from tests.support.prompts import CPU, learner_for
 
@@ -74,7 +74,7 @@ def test_windows_and_image_blocks_equal_the_dense_definition(monkeypatch, kernel
     blocks = attention.ImageBlocks.of(SEGMENTS, block_of.bool().numpy(), kernel, CPU)
     layout = PackLayout(attention.packed_attention(SEGMENTS, kernel, CPU, compiled), blocks)
     torch.testing.assert_close(
-        with_gradients(lambda *given: layout.attend(0, *given, varlen.Reach(window, True)), (6, 2, 2)),
+        with_gradients(lambda *given: layout.attend(0, *given, Mask(True, window, True)), (6, 2, 2)),
         with_gradients(lambda *given: attention.dense_attention(SEGMENTS, *given, window, block_of), (6, 2, 2)),
     )
 

@@ -11,7 +11,7 @@ from torch.nn.functional import conv1d, normalize, pad, silu
 from easyr1.models import recurrence
 from easyr1.models.attention import Segment
 from easyr1.models.delta_rule import FLA, RuleInput
-from easyr1.models.transfers import CPU
+from easyr1.models.device_ops import CPU
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("fla"), reason="needs fla-core")]
 

@@ -14,7 +14,7 @@ def test_onednn_gives_torchs_outputs_and_gradients(monkeypatch, shape, bias, tra
     monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
     torch.manual_seed(0)
     plain = torch.nn.Linear(37, 21, bias).requires_grad_(trains)
-    products.use_fastest_products(fast := copy.deepcopy(plain), torch.device("cpu"))
+    products.use_fastest_matmuls(fast := copy.deepcopy(plain), torch.device("cpu"))
     assert type(fast) is not torch.nn.Linear
     strided, upstream = torch.randn(*shape, 2)[..., 0].requires_grad_(), torch.randn(21).expand(*shape[:-1], 21)
     results = []

@@ -7,13 +7,12 @@ import torch
 from torch.nn.functional import conv1d, pad, silu
 
 from easyr1.learner import fast_paths
-from easyr1.learner.ranks import Ranks
 from easyr1.models import delta_rule
 from easyr1.models.attention import Segment
 from easyr1.models.delta_rule import FLA, IN_TORCH, RuleInput
 from easyr1.models.layer_shapes import StateShape
 from easyr1.models.recurrence import MixerInput, Recurrence
-from tests.support.prompts import CPU
+from tests.support.prompts import CPU, learner_for
 
 WIDTH = 4
 SHAPE = StateShape(key_heads=1, value_heads=2, key_dim=8, value_dim=6, convolution=WIDTH)
@@ -73,9 +72,9 @@ def no_gradient_for_the_prompt(inputs, runs, initial):
         (delta_rule.rule_in_fla, "easyr1[fla]"),
     ],
 )
-def test_a_kernel_that_is_wrong_or_missing_gives_way_to_torchs(monkeypatch, caplog, kernel, warning):
+def test_a_kernel_that_is_wrong_or_missing_gives_way_to_torchs(tiny_model, monkeypatch, caplog, kernel, warning):
     monkeypatch.setitem(sys.modules, "fla", None)
     monkeypatch.setitem(delta_rule.RULES, FLA, kernel)
     monkeypatch.setattr(fast_paths, "fla_suits", lambda *_: True)
-    assert fast_paths._choose_delta_rule(SHAPE, Ranks(CPU), torch.bfloat16) == (IN_TORCH if warning else FLA)
+    assert learner_for(tiny_model("qwen3_5_text")).fast_paths.kernels.delta_rule == (IN_TORCH if warning else FLA)
     assert warning in caplog.text if warning else not caplog.text

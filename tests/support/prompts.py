@@ -13,6 +13,7 @@ from easyr1.learner.critic import Critic
 from easyr1.learner.learner import Learner
 from easyr1.learner.ranks import Ranks
 from easyr1.learner.sharding import gathered
+from easyr1.learner.spec import actor_spec, learner_specs
 from easyr1.methods.ppo import ValueLoss
 from easyr1.methods.shared.policy_loss import PolicyLoss
 from easyr1.records import Branch, LocalPixels, MediaShape, Medium, MiniBatch, Size, TokenScores, Trunk
@@ -38,11 +39,13 @@ def config_for(model, *overrides):
 
 
 def grpo_learner(config, prompt_format, ranks):
-    return Learner(config, prompt_format, ranks, PolicyLoss(config))
+    learner = Learner(actor_spec(config), prompt_format, ranks, PolicyLoss(config))
+    learner.config = config  # for the tests' own use
+    return learner
 
 
 def ppo_critic(config):
-    return Critic(config, load_prompt_format(config).processor.chat_template, Ranks(CPU), ValueLoss(config))
+    return Critic(learner_specs(config)["critic"], load_prompt_format(config), Ranks(CPU), ValueLoss(config))
 
 
 def learner_for(model, *overrides):

@@ -15,7 +15,7 @@ import yaml
 from PIL import Image
 
 import easyr1
-from easyr1.checkpoint import tensors
+from easyr1.checkpoint import manifest, tensors
 
 ROOT = Path(__file__).parents[2]
 REWARD = '''
@@ -194,3 +194,14 @@ def assert_identical(run, expected):
     assert run.tensors()
     for role in ("actor", "critic"):
         torch.testing.assert_close(run.tensors(role=role), expected.tensors(role=role), atol=0, rtol=0)
+
+
+def as_version_1(checkpoint, edit=lambda state: None):
+    """Rewrite a checkpoint's manifest as an earlier release would have written it."""
+    content = manifest.read_manifest(checkpoint)
+    for name in ("hub_commits", "is_last", "automatic_steps", "gap_strikes"):
+        del content["state"][name]
+    for name in ("total_steps", "applied_columns"):
+        del content["state"]["settings"][name]
+    edit(content["state"])
+    manifest._write(checkpoint, content | {"format_version": 1})

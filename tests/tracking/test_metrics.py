@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from easyr1.config.schema import DataConfig
-from easyr1.tracking.metrics import ValidationTally, length_metrics, pass_at, reward_metrics, spread
-from easyr1.tracking.score_means import LowestScores
+from easyr1.tracking.metrics import LowestScores, ValidationTally, length_metrics, pass_at, reward_metrics, spread
 from tests.tracking.builders import group
 
 DATA = DataConfig(max_prompt_length=9, max_response_length=8)

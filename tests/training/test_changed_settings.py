@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from easyr1.checkpoint.manifest import _write, read_manifest
+from easyr1.checkpoint.manifest import read_manifest
 from easyr1.cli.main import main
 from easyr1.messages import UserError
 from easyr1.methods.grpo import Grpo
@@ -18,7 +18,7 @@ from easyr1.training import loop
 from easyr1.training.interrupts import Interrupted
 from easyr1.training.settings import Settings, differences
 from tests.checkpoint.support import contents
-from tests.support.runs import REWARD, Project, assert_identical
+from tests.support.runs import REWARD, Project, as_version_1, assert_identical
 
 VALIDATED = ["data.val_files=val.jsonl", "trainer.val_before_train=false", "trainer.val_freq=1", "trainer.save_freq=1"]
 BY_STEP = "def score(items): return [{}.get(x['step'], 0) + i % 2 for i, x in enumerate(items)]"
@@ -151,23 +151,19 @@ def test_no_stored_adapter_is_dropped(project):
 
 
 def forget_settings(checkpoint):
-    """Make it a checkpoint of version 0.1."""
-    manifest = read_manifest(checkpoint)
-    del manifest["state"]["settings"]
-    _write(checkpoint, manifest)
+    """Make it a checkpoint of the first release."""
+    as_version_1(checkpoint, lambda state: state.pop("settings"))
 
 
-def test_an_old_checkpoint_keeps_its_control_tokens_for_good(again, caplog):
+def test_a_run_of_the_first_release_gets_the_guard_against_forged_turns(again, caplog):
     folder, train = again
     forget_settings(folder.folder / "run/global_step_2")
-    for steps in (3, 4):
-        run = train(f"trainer.max_steps={steps}")
-        assert read(run, "experiment_config.json")["data"]["control_tokens_as_text"] is False
-    assert all(
-        {*each["changes"]} == {"trainer.max_steps"} for each in read(run, "experiment_inputs.json")["settings_history"]
-    )
-    train("trainer.max_steps=5", "data.control_tokens_as_text=true")
-    assert "data.control_tokens_as_text: false -> true" in caplog.text
+    run = train("trainer.max_steps=3")
+    assert "data.control_tokens_as_text: false -> true (new in this release" in caplog.text
+    assert read(run, "experiment_config.json")["data"]["control_tokens_as_text"] is True
+    # That file is replaced now, so the old checkpoint has been given its own copy of the settings.
+    stored = read_manifest(run.folder / "global_step_2")["state"]["settings"]["values"]
+    assert (stored["trainer.max_steps"], stored["data.control_tokens_as_text"]) == (2, False)
 
 
 def test_a_stop_in_the_last_validation_is_repaired_for_good(project, monkeypatch):

@@ -12,7 +12,7 @@ from easyr1.checkpoint.export import export
 from easyr1.cluster.in_process import InProcessExecutor
 from easyr1.messages import UserError
 from easyr1.models import source
-from tests.support.runs import assert_identical
+from tests.support.runs import as_version_1, assert_identical
 
 FIRST, SECOND = "a" * 40, "b" * 40
 ACTOR = "worker.actor.model.model_path=org/actor"
@@ -79,9 +79,8 @@ def test_workers_and_a_resume_read_the_commits_that_the_run_began_with(project, 
 def test_a_checkpoint_without_the_record_resumes_and_a_lost_commit_is_replaced(project, hub, caplog):
     folder = project()
     checkpoint = folder.train(ACTOR, "trainer.max_steps=1").folder / "global_step_1"
-    content = manifest.read_manifest(checkpoint)
-    assert content["state"].pop("hub_commits") == {"org/actor": FIRST}
-    manifest._write(checkpoint, content)
+    assert manifest.read_manifest(checkpoint)["state"]["hub_commits"] == {"org/actor": FIRST}
+    as_version_1(checkpoint)
     hub.push(SECOND, broken=True)
     assert folder.train(ACTOR).steps == [1, 2]
 

@@ -53,7 +53,7 @@ def test_the_choice_is_tried_printed_and_recorded_and_changes_no_result(project,
 
 
 def test_a_trial_that_overflows_moves_on_to_a_smaller_plan(project, monkeypatch, caplog):
-    overflow(monkeypatch, Learner, "rehearse", lambda learner, _: learner.actor.layers.checkpointed == 0)
+    overflow(monkeypatch, Learner, "rehearse", lambda learner, _: learner.policy.layers.checkpointed == 0)
     assert project().train().series(LAYERS) == [2, 2]
     assert caplog.text.count("Restarting the workers with a smaller memory plan") == 1
 

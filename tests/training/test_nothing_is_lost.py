@@ -8,7 +8,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import easyr1
-from easyr1.checkpoint.manifest import amend, read_manifest
 from easyr1.checkpoint.remote import RemoteStore
 from easyr1.checkpoint.run_folder import RunFolder
 from easyr1.cli.main import main
@@ -19,7 +18,7 @@ from easyr1.training import saving
 from easyr1.training.disk_space import disk_need
 from easyr1.training.loop import Loop
 from tests.methods.test_sft import rewrite
-from tests.support.runs import assert_identical
+from tests.support.runs import as_version_1, assert_identical
 
 BY_STEP = "def score(items): return [{2: 0.44, 3: 0.08}.get(i['step'], 0) + n % 2 / 100 for n, i in enumerate(items)]"
 VALIDATED = ["data.val_files=val.jsonl", "trainer.val_freq=1"]
@@ -169,13 +168,14 @@ def test_a_run_of_an_earlier_release_resumes_and_says_what_changed(project, capl
     )
     old = ["algorithm.use_kl_loss=false", "data.reward_only_columns=[system]", "data.max_overlong_share=1"]
     checkpoint = folder.train(kl, *old, "trainer.max_steps=1").folder / "global_step_1"
-    settings = read_manifest(checkpoint)["state"]["settings"]
-    values = {
-        key: value
-        for key, value in settings["values"].items()
-        if "reward_only" not in key and "overlong_share" not in key
-    }
-    amend(checkpoint, {"settings": {"values": values, "contents": settings["contents"]}})
+
+    def without_later_keys(state):
+        del (
+            state["settings"]["values"]["data.reward_only_columns"],
+            state["settings"]["values"]["data.max_overlong_share"],
+        )
+
+    as_version_1(checkpoint, without_later_keys)
     folder.train(kl, "trainer.max_steps=1")  # it stays finished
     assert folder.train(kl).steps == [1, 2]
     assert "algorithm.use_kl_loss: false -> true (new in this release" in caplog.text

@@ -15,7 +15,7 @@ from easyr1.messages import UserError
 from easyr1.methods.grpo import Grpo
 from easyr1.training import loop
 from easyr1.training.interrupts import Interrupted
-from easyr1.training.rollout.stream import RolloutStream
+from easyr1.training.rollout.runner import RolloutStream
 from tests.support.runs import MIXED_ROWS, Project, assert_identical, wait_for
 from tests.support.tiny_models import build
 
@@ -60,7 +60,7 @@ def signal_in(monkeypatch, owner, method, when):
 @pytest.mark.parametrize(
     ("moment", "saved"),
     [
-        ((RolloutStream, "advance", lambda stream: stream.player.step == 3), 2),
+        ((RolloutStream, "advance", lambda stream: stream.generator.step == 3), 2),
         ((Grpo, "prepare", lambda grpo, _batch: grpo.stages.workers.version == 2), 1),
         ((Grpo, "update", lambda grpo, *_: grpo.stages.workers.version == 4), 3),
         ((loop, "validate", lambda *arguments: arguments[-1] == 2), 2),

@@ -12,10 +12,9 @@ import torch
 
 from easyr1.cluster.machine import LOOPBACK, claim_device, init_process_group, open_rendezvous
 from easyr1.engines.protocol import Request, Sampling
-from easyr1.engines.registry import load_prompt_format
+from easyr1.engines.registry import load_prompt_format, merged_modules
 from easyr1.engines.vllm.engine import VllmEngine
 from easyr1.engines.vllm.startup import RECURRENT_SHARING
-from easyr1.learner.lora import merged_modules
 from easyr1.learner.ranks import Ranks
 from easyr1.models.layer_shapes import is_recurrent
 from easyr1.models.source import DTYPES

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from easyr1.cluster.machine import LOOPBACK, claim_device, init_process_group, open_rendezvous
+from easyr1.cluster.services.weight_transfer import EngineWeights
 from easyr1.engines.protocol import Request, Sampling
 from easyr1.engines.registry import load_prompt_format
 from easyr1.engines.vllm.bans import ban_in_logits
@@ -30,6 +31,10 @@ SETTINGS = ["worker.rollout.name=vllm", "data.max_prompt_length=200", "data.max_
 SETTINGS += ["worker.rollout.max_num_batched_tokens=216", "worker.rollout.engine_kwargs.max_num_seqs=8", *BF16_LORA]
 if torch.cuda.is_available():
     SETTINGS += ["trainer.device=cuda", "worker.rollout.gpu_memory_utilization=0.3"]
+
+
+def weights_of(started):
+    return EngineWeights(started.learner.config, started.learner)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +61,7 @@ def sync(started):
     started.engine.sleep()
     if not started.engine.on_gpu:
         started.engine.llm.apply_model(spoil)
-    started.engine.wake(started.learner.stream_weights(torch.bfloat16), 7, lambda: None)
+    started.engine.wake(weights_of(started).stream(), 7, lambda: None)
 
 
 def requests_for(engine, count, n, sampling):
@@ -94,7 +99,7 @@ def test_vllm_wakes_for_the_weights_first_and_for_its_cache_only_after_the_sync(
     with mock.patch.object(engine, "on_gpu", True):
         engine.sleep()
     asleep = [set(executor.sleeping_tags)]
-    engine.wake(started.learner.stream_weights(torch.bfloat16), 7, lambda: asleep.append(set(executor.sleeping_tags)))
+    engine.wake(weights_of(started).stream(), 7, lambda: asleep.append(set(executor.sleeping_tags)))
     assert asleep == [{"weights", "kv_cache"}, {"kv_cache"}] and not engine.llm.llm_engine.is_sleeping()
     assert as_lists(finish(engine, [request])) == as_lists(expected)
 
@@ -185,9 +190,7 @@ def test_the_placeholders_are_banned(engine):
 
 
 def test_a_weight_that_never_arrives_is_named(started, engine):
-    weights = (
-        each for each in started.learner.stream_weights(torch.bfloat16) if "layers.1.input_layernorm" not in each[0]
-    )
+    weights = (each for each in weights_of(started).stream() if "layers.1.input_layernorm" not in each[0])
     with pytest.raises(UserError, match=r"1 of vLLM's weights.*layers\.1\.input_layernorm"):
         engine.wake(weights, 8, lambda: None)
 
@@ -268,7 +271,7 @@ def test_waking_clears_the_positions_that_padding_rows_read(started, engine, mon
 
 def test_it_samples_from_the_adapter_as_trained(started, engine):
     assert_follows_a_small_update(engine, started.learner)
-    assert started.learner.merged_modules and all("visual" in name for name in started.learner.merged_modules)
+    assert weights_of(started).merged and all("visual" in name for name in weights_of(started).merged)
 
 
 def test_a_stop_string_ends_a_response_with_the_token_that_completes_it(engine):

@@ -21,8 +21,8 @@ _LONGEST_WRITE = timedelta(hours=6)
 class CheckpointService:
     """Each trained model has a folder in the checkpoint, under its name."""
 
-    def __init__(self, learners: dict[str, Learner]) -> None:
-        self.models = {name: _StoredModel(learner) for name, learner in learners.items()}
+    def __init__(self, learners: dict[str, Learner], with_optimizer: bool) -> None:
+        self.models = {name: _StoredModel(learner, with_optimizer) for name, learner in learners.items()}
 
     def size(self) -> int:
         """Bytes of a whole checkpoint."""
@@ -35,7 +35,12 @@ class CheckpointService:
         """Whether every rank has finished writing, or the error that one met."""
         if not all(write.done() for write in self.writing):
             return False
-        return next(filter(None, (write.exception() for write in self.writing)), True)
+        try:
+            for write in self.writing:
+                tensors.finish_save(write)
+        except Exception as error:
+            return error
+        return True
 
     def restore(self, checkpoint: Path, foreign: bool) -> dict[str, bool]:
         found = {"optimizer": self.models["actor"].restore(checkpoint / "actor", foreign)}
@@ -49,17 +54,16 @@ class CheckpointService:
 class _StoredModel:
     """One model's weights and optimizer state, under the names that a checkpoint gives them."""
 
-    def __init__(self, learner: Learner) -> None:
-        self.learner = learner
+    def __init__(self, learner: Learner, with_optimizer: bool) -> None:
+        self.learner, self.with_optimizer = learner, with_optimizer
         # Saving runs beside training, so it needs a group of its own, and one that waits for the slowest disk.
         self.group: Any = dist.new_group(backend="gloo", timeout=_LONGEST_WRITE) if dist.is_initialized() else None
-        self.with_optimizer = not learner.config.trainer.save_model_only
 
     def size(self) -> int:
         saved = sum(tensor.numel() * tensor.element_size() for tensor in self.learner.weights.to_save().values())
         return saved + (self.learner.optimizer.state_bytes() if self.with_optimizer else 0)
 
-    def start_save(self, folder: Path) -> Future[None]:
+    def start_save(self, folder: Path) -> Future[Any]:
         if self.with_optimizer:  # there may have been no update yet, as in the critic's warm-up
             self._allocate_optimizer()
         state = self._model() | (self._optimizer() if self.with_optimizer else {})
@@ -70,10 +74,10 @@ class _StoredModel:
         learner = self.learner
         has_optimizer = False
         if foreign:
-            load_foreign(self._model(), folder, learner.config.worker.actor.model)
+            load_foreign(self._model(), folder, learner.spec.settings.model)
         else:
             self._require_same_tensors(folder)
-            if not learner.config.trainer.val_only:
+            if not learner.spec.val_only:
                 self._allocate_optimizer()
             optimizer = self._optimizer()
             has_optimizer = bool(optimizer) and optimizer.keys() <= tensors.stored_names(folder)

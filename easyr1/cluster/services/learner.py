@@ -12,7 +12,7 @@ import torch
 from easyr1.cluster.out_of_memory import PhaseName, phase
 from easyr1.config.schema import Config
 from easyr1.engines.protocol import Engine, PooledMemory
-from easyr1.engines.registry import engine_type
+from easyr1.engines.registry import engine_type, load_prompt_format
 from easyr1.learner.critic import Critic
 from easyr1.learner.fast_paths import FastPaths
 from easyr1.learner.flops import peak_flops
@@ -20,6 +20,7 @@ from easyr1.learner.learner import Learner, ScoringModel, TrainedModel, UpdateRe
 from easyr1.learner.loss import Losses
 from easyr1.learner.ranks import Ranks
 from easyr1.learner.sharding import card_memory
+from easyr1.learner.spec import learner_specs
 from easyr1.learner.teacher import Teacher
 from easyr1.memory.activations import Longest
 from easyr1.memory.trial import spare_share, try_worst_packs
@@ -32,20 +33,26 @@ class LearnerService:
         self.config, self.device = config, device
         self.colocated_engine: Engine | None = None  # it must sleep while a learner runs
         timeout = timedelta(seconds=config.trainer.collective_timeout)
-        ranks = Ranks.of_this_process(device, config.worker.actor.ulysses_size, timeout)
-        self.actor = Learner(config, prompt_format, ranks, losses.actor)
-        self.models: dict[str, Learner] = {"actor": self.actor}
+        specs = learner_specs(config)
+
+        def ranks_of(role: str) -> Ranks:
+            return Ranks.of_this_process(device, specs[role].settings.ulysses_size, timeout)
+
+        def format_of(role: str) -> PromptFormat:
+            return load_prompt_format(config, prompt_format.processor.chat_template, specs[role].settings.model)
+
+        self.actor = Learner(specs["actor"], prompt_format, ranks_of("actor"), losses.actor)
+        self.models: dict[str, Learner] = {"actor": self.actor}  # those that are trained and saved
         if losses.critic:
-            ranks = Ranks.of_this_process(device, config.worker.critic.ulysses_size, timeout)
-            self.critic = Critic(config, prompt_format.processor.chat_template, ranks, losses.critic)
+            self.critic = Critic(specs["critic"], format_of("critic"), ranks_of("critic"), losses.critic)
             self.models["critic"] = self.critic
         if not config.trainer.val_only:
             for learner in self.models.values():  # allocated among activations, it would pin their memory for good
                 learner.load_optimizer()
                 learner.offload_optimizer()
-        self.learners = list(self.models.values())  # those that are trained and saved, and the teacher
-        if config.uses_teacher:
-            self.teacher = Teacher(config, prompt_format.processor.chat_template, self.actor.ranks, losses.actor)
+        self.learners = list(self.models.values())
+        if "teacher" in specs:
+            self.teacher = Teacher(specs["teacher"], format_of("teacher"), self.actor.ranks, losses.actor)
             self.learners.append(self.teacher)
 
     def compute_log_probs(self, trunks: list[Trunk], model: ScoringModel) -> list[TokenScores[np.ndarray]]:
@@ -71,14 +78,14 @@ class LearnerService:
     def adopt_plan(self, config: Config) -> None:
         with phase("the update"):
             for learner in self.learners:
-                learner.adopt_plan(config)
+                learner.adopt_plan(learner_specs(config)[learner.spec.role])
 
     def try_worst_packs(self, longest: Longest) -> float:
         """Try the memory plan. Returns the share of the device's memory that the worst packs left free."""
         with self._using_device("the update"):
             spare_share(self.device)  # loading had a peak of its own
             for learner in self.learners:
-                try_worst_packs(learner, longest)
+                try_worst_packs(learner, self.config, longest)
         return spare_share(self.device)
 
     def usage(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ from easyr1.checkpoint.adapter import Adapter
 from easyr1.checkpoint.trained import mapping_from_config, pretrained_weights, read_peft_adapter
 from easyr1.config.schema import Config
 from easyr1.engines.protocol import Engine
-from easyr1.learner.lora import merged_modules, warn_of_merging
+from easyr1.engines.registry import merged_modules, warn_of_merging
 from easyr1.models.source import DTYPES, load_model_config, local_folder
 
 

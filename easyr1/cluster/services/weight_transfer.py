@@ -18,6 +18,7 @@ from easyr1.cluster.machine import Rendezvous, open_rendezvous
 from easyr1.cluster.out_of_memory import phase
 from easyr1.config.schema import Config
 from easyr1.engines.protocol import Engine, Weights
+from easyr1.engines.registry import merged_modules, warn_of_merging
 from easyr1.learner.buckets import BucketSender, receive_in_buckets
 from easyr1.learner.learner import Learner
 from easyr1.learner.weights import WeightSpecs
@@ -31,17 +32,32 @@ def weights_folder(config: Config) -> Path:
     return Path(config.run_folder) / ".engine_weights"
 
 
+class EngineWeights:
+    """The actor's weights as the run's engine takes them: in its dtype, with any adapter it cannot take merged."""
+
+    def __init__(self, config: Config, learner: Learner) -> None:
+        self.config, self.learner, self.dtype = config, learner, DTYPES[config.worker.rollout.dtype]
+        self.merged = merged_modules(config, learner.policy.format.model_config, learner.weights.parameters)
+
+    def stream(self) -> Iterator[tuple[str, Tensor]]:
+        warn_of_merging(self.config, self.merged)
+        return self.learner.stream_weights(self.dtype, self.merged)
+
+    def specs(self) -> WeightSpecs:
+        return self.learner.weight_specs(self.dtype, self.merged)
+
+
 class ColocatedWeightSync:
     """The sync between an actor and an engine that share a device."""
 
     def __init__(self, config: Config, learner: Learner, engine: Engine) -> None:
         self.learner, self.engine = learner, engine
-        self.dtype = DTYPES[config.worker.rollout.dtype]
+        self.weights = EngineWeights(config, learner)
 
     def update_weights(self, version: int) -> None:
         """Wake the engine with the actor's weights. All ranks call it together."""
         with phase("the weight sync"):
-            self.engine.wake(self.learner.stream_weights(self.dtype), version, after_sync=self.learner.offload)
+            self.engine.wake(self.weights.stream(), version, after_sync=self.learner.offload)
 
 
 class _BroadcastGroup:
@@ -67,20 +83,20 @@ class WeightSender:
     """The learners' side of the sync. All take part, since the weights are gathered on the way, but only one sends."""
 
     def __init__(self, config: Config, learner: Learner) -> None:
-        self.config, self.learner, self.is_first = config, learner, learner.ranks.rank == 0
-        self.dtype = DTYPES[config.worker.rollout.dtype]
+        self.config, self.is_first = config, learner.ranks.rank == 0
+        self.weights = EngineWeights(config, learner)
         self.group = _BroadcastGroup(config, learner.ranks.device)
 
     def open(self) -> tuple[Rendezvous, WeightSpecs]:
         rendezvous, self._store = open_rendezvous(os.environ["MASTER_ADDR"])  # the first learner's own address
-        return rendezvous, self.learner.weight_specs(self.dtype)
+        return rendezvous, self.weights.specs()
 
     def broadcast(self, rendezvous: Rendezvous, specs: WeightSpecs) -> str | None:
         """Broadcast every weight. Returns what went wrong, if anything: the learners stay in step all the same."""
         sender = BucketSender(specs, partial(self.group.broadcast, rendezvous=rendezvous, rank=0))
         failure = None
         with phase("the weight sync"):
-            for name, tensor in self.learner.stream_weights(self.dtype):
+            for name, tensor in self.weights.stream():
                 if self.is_first and not failure:
                     try:
                         sender.add(name, tensor)
@@ -90,7 +106,7 @@ class WeightSender:
 
     def write(self) -> str | None:
         """Write every weight to the run folder. Returns what went wrong, if anything."""
-        folder, weights = weights_folder(self.config), iter(self.learner.stream_weights(self.dtype))
+        folder, weights = weights_folder(self.config), self.weights.stream()
         failure = None
         with phase("the weight sync"):
             try:

@@ -9,12 +9,12 @@ from easyr1.config.schema import Config
 from easyr1.engines.protocol import ColocatedActor, Engine, EngineType
 from easyr1.engines.transformers.plain_engine import PlainEngine
 from easyr1.engines.transformers.shared_prompt_engine import SharedPromptEngine
+from easyr1.models.device_ops import use_fastest_matmuls
 from easyr1.models.host_cache import HostCache
 from easyr1.models.kernels import SDPA, built_in_kernel
 from easyr1.models.packed_model import Kernels
-from easyr1.models.products import use_fastest_products
 from easyr1.models.prompt_format import PromptFormat
-from easyr1.models.registry import attach_packed_model, takes_packed_path
+from easyr1.models.registry import attach_packed_model, why_no_sharing
 from easyr1.models.source import DTYPES, end_of_sequence_ids, load_pretrained
 from easyr1.models.tower import Tower
 
@@ -40,9 +40,9 @@ def create(config: Config, prompt_format: PromptFormat, device: torch.device, ac
         kernels, fast_tower = actor.kernels, actor.fast_tower
 
     model = load_pretrained(settings.model, dtype).to(device).requires_grad_(False)
-    use_fastest_products(model, device)
+    use_fastest_matmuls(model, device)
     tower = None
-    if takes_packed_path(config, model.config):
+    if settings.padding_free and not why_no_sharing(model.config):
         tower = attach_packed_model(model, prompt_format, cache)
         tower.packed_model.use_fast_paths(kernels, fast_tower, dtype)
     return _engine_around(config, prompt_format, model, tower, owns_weights=True)

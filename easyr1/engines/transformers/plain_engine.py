@@ -10,7 +10,7 @@ import torch
 from easyr1.engines.protocol import Completion, EngineLoad, Request
 from easyr1.engines.transformers.embedded import EmbeddedEngine
 from easyr1.engines.transformers.sampling import Response, sample_tokens
-from easyr1.models.plain import continued_positions, padded_rows, run_model
+from easyr1.models.plain import padded_rows, run_model
 
 # What a forward pass calls its cache. From transformers 5.24 on it is the first, whatever the model.
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
@@ -70,7 +70,7 @@ class PlainEngine(EmbeddedEngine):
         inputs: dict[str, Any] = padded_rows(self.format, prompt, [np.zeros(0, np.int64)], self.device, self.dtype)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = 1
-        positions = torch.tensor(continued_positions(prompt, sampling.max_tokens), device=self.device)
+        positions = torch.tensor(prompt.continued_positions(sampling.max_tokens), device=self.device)
         for module in self.model.modules():
             # transformers keeps a prompt's offset of M-RoPE positions, and would reuse it for a prompt without media.
             if hasattr(module, "rope_deltas"):

@@ -10,8 +10,7 @@ from torch import Tensor
 from easyr1.config.schema import LoraConfig
 from easyr1.engines.protocol import Completion, EngineLoad, Request, Sampling, Weights
 from easyr1.engines.transformers.embedded import EmbeddedEngine
-from easyr1.engines.transformers.kv_cache import CacheShape, SharedPromptCache
-from easyr1.engines.transformers.layouts import DecodeLayout, PrefillLayout
+from easyr1.engines.transformers.kv_cache import CacheShape, DecodeLayout, PrefillLayout, SharedPromptCache
 from easyr1.engines.transformers.sampling import Endings, Response, sample_tokens
 from easyr1.models.attention import Segment
 from easyr1.models.host_cache import HostCache

@@ -8,23 +8,20 @@ Its negative is a one-sample estimate of the reverse KL at that position, and th
 is, in expectation, that KL's gradient.
 """
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 
-from easyr1.algorithms.advantages import make_estimator
-from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
+from easyr1.engines.registry import load_prompt_format
 from easyr1.learner.loss import LossAndMetrics, Losses, MicroBatch
-from easyr1.learner.teacher import require_same_tokens
+from easyr1.learner.spec import learner_specs
+from easyr1.messages import UserError
 from easyr1.methods.batch import Batch
-from easyr1.methods.protocol import Method
-from easyr1.methods.shared.policy_gradient import PolicyGradient
+from easyr1.methods.shared.policy_gradient import CriticFreeMethod
 from easyr1.methods.shared.policy_loss import PolicyLoss
 from easyr1.models.prompt_format import PromptFormat
+from easyr1.models.registry import why_no_sharing
 from easyr1.records import Group, Metrics, TokenScores, branches_of
-from easyr1.tracking.stopwatch import Stopwatch
 
 
 class DistillationLoss(PolicyLoss):
@@ -46,20 +43,11 @@ def _reverse_kl(micro_batch: MicroBatch, old_log_probs: Tensor) -> Tensor:
     return old_log_probs - micro_batch.per_token(lambda branch: branch.teacher_log_probs)
 
 
-class OnPolicyDistillation(Method):
-    @staticmethod
-    def is_selected(config: Config) -> bool:
-        return config.algorithm.method == "distill"
-
+class OnPolicyDistillation(CriticFreeMethod):
     def __init__(self, config: Config, prompt_format: PromptFormat) -> None:
-        require_same_tokens(config, prompt_format)
-        self.config, self.losses = config, Losses(actor=DistillationLoss(config))
-        self.estimator = make_estimator(config.algorithm)
-
-    def start(self, workers: Workers, total_steps: int, watch: Stopwatch) -> None:
-        self.workers, self.watch = workers, watch
-        self.stages = PolicyGradient(workers, total_steps, watch)
-        self.estimator = make_estimator(self.config.algorithm)  # afresh, since a restart must forget its state
+        super().__init__(config, prompt_format)
+        _require_same_tokens(config, prompt_format)
+        self.losses = Losses(actor=DistillationLoss(config))
 
     def prepare(self, batch: Batch) -> Metrics:
         with self.watch("teacher"):
@@ -67,12 +55,9 @@ class OnPolicyDistillation(Method):
         for branch, teacher in zip(branches_of(batch.trunks), scores, strict=True):
             branch.teacher_log_probs = teacher.log_probs
         self.stages.compute_kl_inputs(batch)
-        metrics = self.stages.assign_advantages(batch, self.estimator) if self.config.learns_from_reward else {}
+        metrics = self.stages.assign_advantages(batch, self.estimator) if self.config.needs.reward else {}
         batch.actor_mini_batches = self.stages.plan_mini_batches(batch, skip_zero_advantage=False)
         return metrics
-
-    def update(self, batch: Batch) -> Metrics:
-        return self.stages.update_actor(batch)
 
     def held_out(self, groups: list[Group]) -> dict[str, np.ndarray]:
         trunks = Batch(0, groups).trunks
@@ -80,9 +65,25 @@ class OnPolicyDistillation(Method):
         teacher = [scores.log_probs for scores in self.workers.compute_log_probs(trunks, "teacher")]
         return {"teacher_kl": np.concatenate(student) - np.concatenate(teacher)}
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.stages.state_dict() | {"estimator": self.estimator.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.stages.load_state_dict(state)
-        self.estimator.load_state_dict(state.get("estimator", {}))
+def _require_same_tokens(config: Config, actor_format: PromptFormat) -> None:
+    """Refuse a teacher that would tokenize otherwise. It is given the actor's very tokens, positions and pixels."""
+    model = learner_specs(config)["teacher"].settings.model
+    path = model.model_path
+    try:
+        teacher_format = load_prompt_format(config, actor_format.processor.chat_template, model)
+    except UserError as error:
+        raise UserError(str(error).replace("worker.actor.model.", "worker.teacher.")) from None
+    ours, theirs = actor_format.tokenizer.get_vocab(), teacher_format.tokenizer.get_vocab()
+    if differing := sorted(token for token in ours.keys() | theirs.keys() if ours.get(token) != theirs.get(token)):
+        raise UserError(
+            f"worker.teacher.model_path: {path} has another tokenizer than the actor. {len(differing):,} tokens "
+            f"differ, such as {differing[0]!r}. Choose a teacher of the actor's family."
+        )
+    if teacher_format.tokenization() != actor_format.tokenization():
+        raise UserError(
+            f"worker.teacher.model_path: {path} has the actor's tokenizer, but does not turn media into the same "
+            "tokens. Choose a teacher of the actor's family."
+        )
+    if config.worker.actor.ulysses_size > 1 and (reason := why_no_sharing(teacher_format.model_config)):
+        raise UserError(f"worker.actor.ulysses_size: the teacher cannot be packed, since {reason}. Set it to 1.")

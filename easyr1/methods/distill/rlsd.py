@@ -1,21 +1,15 @@
 """RLSD (arXiv 2604.03128): GRPO, with each token's advantage reweighted by a hinted teacher's opinion of it."""
 
-from typing import Any
-
 import numpy as np
 
-from easyr1.algorithms.advantages import make_estimator
-from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config, RlsdConfig
 from easyr1.learner.loss import Losses
 from easyr1.methods.batch import Batch
 from easyr1.methods.distill.teacher import HintedTeacher
-from easyr1.methods.protocol import Method
-from easyr1.methods.shared.policy_gradient import PolicyGradient
+from easyr1.methods.shared.policy_gradient import CriticFreeMethod
 from easyr1.methods.shared.policy_loss import PolicyLoss
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import Metrics
-from easyr1.tracking.stopwatch import Stopwatch
 
 
 def teacher_share(config: RlsdConfig, step: int) -> float:
@@ -30,23 +24,14 @@ def reweighted(advantages: np.ndarray, teacher_gap: np.ndarray, share: float, cl
     return (advantages * (1 - share + share * weights)).astype(np.float32)
 
 
-class Rlsd(Method):
+class Rlsd(CriticFreeMethod):
     """Once the teacher's share has fallen to zero, this is GRPO at GRPO's cost."""
 
-    @staticmethod
-    def is_selected(config: Config) -> bool:
-        return config.algorithm.rlsd.enable
-
     def __init__(self, config: Config, prompt_format: PromptFormat) -> None:
-        self.config, self.settings, self.policy_loss = config, config.algorithm.rlsd, PolicyLoss(config)
+        super().__init__(config, prompt_format)
+        self.settings, self.policy_loss = config.algorithm.rlsd, PolicyLoss(config)
         self.losses = Losses(actor=self.policy_loss)
-        self.estimator = make_estimator(config.algorithm)
         self.teacher = HintedTeacher(self.settings, "algorithm.rlsd", prompt_format)
-
-    def start(self, workers: Workers, total_steps: int, watch: Stopwatch) -> None:
-        self.workers, self.watch = workers, watch
-        self.stages = PolicyGradient(workers, total_steps, watch)
-        self.estimator = make_estimator(self.config.algorithm)  # afresh, since a restart must forget its state
 
     def prepare(self, batch: Batch) -> Metrics:
         share = teacher_share(self.settings, batch.step)
@@ -69,13 +54,3 @@ class Rlsd(Method):
             "rlsd/teacher_student_gap_mean": float(pooled.mean()),
             "rlsd/teacher_student_gap_std": float(pooled.std()),
         }
-
-    def update(self, batch: Batch) -> Metrics:
-        return self.stages.update_actor(batch)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.stages.state_dict() | {"estimator": self.estimator.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.stages.load_state_dict(state)
-        self.estimator.load_state_dict(state.get("estimator", {}))

@@ -1,1 +1,1 @@
-"""Building blocks for methods. Methods share these, and never import or inherit from each other."""
+"""Building blocks for methods. Methods share these, and never import each other."""

@@ -1,17 +1,23 @@
 """The stages of a policy-gradient step. A method calls those that it needs, and puts its own between them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
-from easyr1.algorithms.advantages import Advantages, GroupRewards, TurnFacts
-from easyr1.algorithms.kl import KlController, sampled_kl
+from easyr1.algorithms.advantages import Advantages, GroupRewards, TurnFacts, make_estimator
+from easyr1.algorithms.losses import KlController, sampled_kl
+from easyr1.checkpoint.state import (
+    MethodState,
+    new_method_state,
+)
 from easyr1.cluster.workers import Workers
+from easyr1.config.schema import Config
 from easyr1.messages import warn_once
 from easyr1.methods.batch import Batch
+from easyr1.methods.protocol import Method
 from easyr1.methods.shared.updater import Updater
+from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import Branch, Group, Metrics, MiniBatch, Trunk, branches_of
 from easyr1.tracking.metrics import spread
 from easyr1.tracking.stopwatch import Stopwatch
@@ -117,13 +123,12 @@ class PolicyGradient:
             metrics["actor/kl_coef"] = self.algorithm.kl_coef
         return metrics
 
-    def state_dict(self) -> dict[str, Any]:
-        """The stored format always has an `estimator`. A method that has one puts its state in that place."""
-        return {"estimator": {}, "kl": self.kl.state_dict(), "skips": self.actor.skips}
+    def state_dict(self) -> MethodState:
+        return new_method_state() | {"kl": self.kl.state_dict(), "skips": self.actor.skips}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.kl.load_state_dict(state.get("kl", {}))
-        self.actor.skips = state.get("skips", 0)
+    def load_state_dict(self, state: MethodState) -> None:
+        self.kl.load_state_dict(state["kl"])
+        self.actor.skips = state["skips"]
 
 
 def _token_rewards(batch: Batch, group: Group, penalties: dict[Branch, np.ndarray]) -> GroupRewards:
@@ -136,3 +141,26 @@ def _token_rewards(batch: Batch, group: Group, penalties: dict[Branch, np.ndarra
     has_video = any(medium.shape.kind == "video" for medium in group.task.media)
     turns = [[TurnFacts(len(turn.ids), turn.valid) for turn in episode.turns] for episode in group.episodes]
     return GroupRewards(token_rewards, group.task.columns, has_video, group.greedy_reward, turns)
+
+
+class CriticFreeMethod(Method):
+    """What the methods share whose advantages come from `algorithm.adv_estimator`. Each has its own `prepare`."""
+
+    def __init__(self, config: Config, prompt_format: PromptFormat) -> None:
+        self.config = config
+        self.estimator = make_estimator(config.algorithm)  # a user's is imported now, so that its errors show early
+
+    def start(self, workers: Workers, total_steps: int, watch: Stopwatch) -> None:
+        self.workers, self.watch = workers, watch
+        self.stages = PolicyGradient(workers, total_steps, watch)
+        self.estimator = make_estimator(self.config.algorithm)  # afresh, since a restart must forget its state
+
+    def update(self, batch: Batch) -> Metrics:
+        return self.stages.update_actor(batch)
+
+    def state_dict(self) -> MethodState:
+        return self.stages.state_dict() | {"estimator": self.estimator.state_dict()}
+
+    def load_state_dict(self, state: MethodState) -> None:
+        self.stages.load_state_dict(state)
+        self.estimator.load_state_dict(state["estimator"])

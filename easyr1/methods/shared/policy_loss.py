@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from easyr1.algorithms.kl import sampled_kl
-from easyr1.algorithms.losses import LossInputs, TokenLoss, make_loss
+from easyr1.algorithms.losses import LossInputs, TokenLoss, make_loss, sampled_kl
 from easyr1.config.schema import LOSSES, Config
 from easyr1.learner.loss import ActorLoss, LossAndMetrics, MicroBatch
 from easyr1.plugins import Plugin

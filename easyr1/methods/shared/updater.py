@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from easyr1.algorithms.schedule import learning_rate
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import TrainedModelConfig
 from easyr1.learner.learner import TrainedModel, UpdateResult
+from easyr1.learner.optimizer import learning_rate
 from easyr1.messages import UserError, log
 from easyr1.methods.batch import Batch
 from easyr1.records import Metrics, MiniBatch

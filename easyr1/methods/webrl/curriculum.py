@@ -94,9 +94,3 @@ class FailureCurriculum:
             for (task, _), trunk in zip(loaded, trunks, strict=True)
             if self.settings.value_low <= success_probability(trunk.branches[0]) <= self.settings.value_high
         ]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"failures": self.failures}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.failures = state.get("failures", [])

@@ -3,18 +3,20 @@
 import copy
 import random
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from easyr1.algorithms.values import explained_variance
+from easyr1.checkpoint.state import (
+    MethodState,
+)
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
-from easyr1.learner.critic import require_same_prompts
 from easyr1.learner.loss import Losses
 from easyr1.methods.batch import Batch, select_branches
-from easyr1.methods.protocol import CheckpointPart, Method
-from easyr1.methods.shared.critic import compute_values
+from easyr1.methods.protocol import FileWriter, Method
+from easyr1.methods.shared.critic import compute_values, require_same_prompts
 from easyr1.methods.shared.policy_gradient import PolicyGradient
 from easyr1.methods.shared.policy_loss import PolicyLoss
 from easyr1.methods.shared.updater import Updater
@@ -38,10 +40,6 @@ _MIN_SCORED_AT_ONCE = 64  # trajectories of the buffer in one pass
 
 
 class WebRl(Method):
-    @staticmethod
-    def is_selected(config: Config) -> bool:
-        return config.algorithm.adv_estimator == "webrl"
-
     def __init__(self, config: Config, prompt_format: PromptFormat) -> None:
         self.config, self.settings, self.format = config, config.algorithm.webrl, prompt_format
         actor_loss = PolicyLoss(config, surrogate=partial(regression_loss, beta=self.settings.beta))
@@ -147,14 +145,17 @@ class WebRl(Method):
     def _succeeded(self, episode: Episode) -> bool:
         return episode.reward >= self.settings.success_threshold
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> MethodState:
         return self.stages.state_dict() | {"critic_skips": self.critic.skips}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: MethodState) -> None:
         self.stages.load_state_dict(state)
-        self.critic.skips = state.get("critic_skips", 0)
+        self.critic.skips = state["critic_skips"]
 
-    def checkpoint_parts(self) -> list[CheckpointPart]:
+    def file_writers(self) -> list[FileWriter]:
+        return [self.replay.writer()]
+
+    def read_files(self, checkpoint: Path) -> dict[str, bool]:
         if self.config.trainer.val_only:  # it has no use for the buffer, which may be large
-            return super().checkpoint_parts()
-        return [*super().checkpoint_parts(), CheckpointPart("replay", "replay buffer", self.replay)]
+            return {}
+        return {"replay buffer": self.replay.read(checkpoint)}

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from easyr1.config.schema import Config
 from easyr1.methods.protocol import FileWriter
@@ -59,15 +58,13 @@ class ReplayBuffer:
     def writer(self) -> FileWriter:
         return partial(_write, self._trajectories)
 
-    def read(self, checkpoint: Path) -> None:
+    def read(self, checkpoint: Path) -> bool:
+        """Take the checkpoint's buffer in place of this one. Returns False if another method wrote the checkpoint."""
+        if not (checkpoint / FILE).exists():
+            return False
         self._trajectories = []
         self.add(read_trajectories(checkpoint / FILE, self.config, self.format))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """It is all in the files."""
+        return True
 
 
 def _write(trajectories: list[Trajectory], checkpoint: Path) -> None:

@@ -13,7 +13,7 @@ from easyr1.config.schema import Config
 from easyr1.data.chats import chat_messages
 from easyr1.data.errors import BadRow, capped_listing, reason
 from easyr1.data.prompts import image_medium
-from easyr1.files import decode_text
+from easyr1.files import decode_text, require_version
 from easyr1.messages import UserError
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.replies import ReplyEncoder
@@ -76,7 +76,7 @@ def read_trajectories(path: Path, config: Config, prompt_format: PromptFormat) -
                 trajectories.append(reader.trajectory(json.loads(line)))
         except KeyError as error:
             errors.append(f"line {number}: it lacks {error}")
-        except (BadRow, OSError, ValueError, TypeError, AttributeError) as error:
+        except (BadRow, UserError, OSError, ValueError, TypeError, AttributeError) as error:
             errors.append(f"line {number}: {reason(error)}")
     if errors:
         example = '{"steps": [{"prompt": "...", "response": "..."}]}'
@@ -94,8 +94,7 @@ class _TrajectoryReader:
         self.media: dict[str, Medium] = {}
 
     def trajectory(self, record: dict[str, Any]) -> Trajectory:
-        if record.get("version", VERSION) != VERSION:
-            raise BadRow(f"it has format version {record['version']}. Upgrade easyr1 to read it")
+        require_version(record.get("version", VERSION), VERSION, "A trajectory")
         if not record["steps"]:
             raise BadRow("it has no steps")
         return [self._turn(step) for step in record["steps"]]

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from easyr1.models.alignment import align_products
 from easyr1.models.attention import TOWER_ATTENTION, ImageBlocks, Segment
+from easyr1.models.device_ops import CPU
 from easyr1.models.families.siglip import run_packed_siglip
 from easyr1.models.head import HeadInput
 from easyr1.models.layout import PackLayout
 from easyr1.models.packed_model import PackedModel, Span
 from easyr1.models.prompt_format import PromptFormat, Serving, channels_first
-from easyr1.models.transfers import CPU
 from easyr1.records import MediaKind, MediaShape, Prompt, Size
 
 

@@ -12,11 +12,11 @@ from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_
 
 from easyr1.messages import UserError
 from easyr1.models.attention import TOWER_ATTENTION
+from easyr1.models.device_ops import to_device
 from easyr1.models.families.gemma3 import PackedGemmaText, PackedWithImageBlocks
 from easyr1.models.layout import Layout
 from easyr1.models.packed_model import Span
 from easyr1.models.prompt_format import PromptFormat, Serving, channels_first
-from easyr1.models.transfers import to_device
 from easyr1.models.varlen import Varlen
 from easyr1.records import MediaKind, MediaShape, Prompt
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers import vision_utils
 from transformers.models.glm4v.image_processing_glm4v import smart_resize
 
+from easyr1.models.device_ops import to_device
 from easyr1.models.families.qwen3_vl import Qwen3Format
 from easyr1.models.families.qwen_vl import PackedQwenVl, join_patches
 from easyr1.models.prompt_format import Serving, channels_first
-from easyr1.models.transfers import to_device
 from easyr1.models.varlen import Varlen
 from easyr1.records import MediaKind, MediaShape, Prompt
 

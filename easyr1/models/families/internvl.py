@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from easyr1.messages import UserError
+from easyr1.models.device_ops import to_device
 from easyr1.models.packed_model import PackedModel, Span
 from easyr1.models.prompt_format import PromptFormat, Serving, channels_first
-from easyr1.models.transfers import to_device
 from easyr1.records import MediaKind, MediaShape, Prompt, Size
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import vision_utils
 
+from easyr1.models.device_ops import to_device
 from easyr1.models.families.qwen_vl import PackedQwenVl, QwenFormat
 from easyr1.models.prompt_format import TRANSFORMERS_VERSION, PromptFormat, video_metadata
-from easyr1.models.transfers import to_device
 from easyr1.records import MediaShape
 
 

@@ -12,6 +12,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from easyr1.models.alignment import align_products, embed_patches
 from easyr1.models.attention import TOWER_ATTENTION
+from easyr1.models.device_ops import to_device
 from easyr1.models.packed_model import PackedModel, Span
 from easyr1.models.prompt_format import (
     TRANSFORMERS_VERSION,
@@ -21,7 +22,6 @@ from easyr1.models.prompt_format import (
     channels_first,
     video_metadata,
 )
-from easyr1.models.transfers import to_device
 from easyr1.models.varlen import Varlen
 from easyr1.records import MediaKind, MediaShape, Prompt, Size
 

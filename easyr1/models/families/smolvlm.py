@@ -14,10 +14,10 @@ from transformers.models.smolvlm import processing_smolvlm
 
 from easyr1.models.alignment import align_products
 from easyr1.models.attention import TOWER_ATTENTION
+from easyr1.models.device_ops import CPU, to_device
 from easyr1.models.families.siglip import run_packed_siglip
 from easyr1.models.packed_model import PackedModel, Span
 from easyr1.models.prompt_format import PromptFormat, Serving, channels_first
-from easyr1.models.transfers import CPU, to_device
 from easyr1.records import MediaKind, MediaShape, Message, Prompt, Size
 
 

@@ -1,5 +1,5 @@
-"""Where a step's groups come from.
+"""Where a step's groups come from: draw rows (`sampler.py`), `generate.py`, `score.py` and `keep.py`.
 
-`sampler.py` decides which draws to start, keep and abort. `stream.py` takes each from its task to a scored group: it
-decodes the prompt, has a player generate the episodes, and sends them to the reward.
+`runner.py` runs the middle two, overlapped. The other modules replace a part for an agent, for partial rollouts, for
+engines with GPUs of their own, or for rows that hold their own responses.
 """

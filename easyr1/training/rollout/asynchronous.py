@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from easyr1.checkpoint.state import SamplerState
 from easyr1.cluster.separate import SeparateWorkers
 from easyr1.messages import log
 from easyr1.records import Group
 from easyr1.tracking.stopwatch import Stopwatch
-from easyr1.training.rollout.sampler import Sampler
+from easyr1.training.rollout.sampler import GroupSource, Sampler
 
 MAX_RESTARTS_IN_A_ROW = 3
 _IDLE_SECONDS = 0.2  # between looks at Ctrl-C
@@ -27,10 +28,10 @@ class _Delivery(NamedTuple):
 
     groups: list[Group]
     metrics: dict[str, float]
-    state: dict[str, Any]  # the sampler's, after this batch
+    state: SamplerState  # the sampler's, after this batch
 
 
-class AsyncRollout:
+class AsyncRollout(GroupSource):
     """A `GroupSource` that runs a `Sampler` in a thread, which the `synchronizer` keys call the explorer.
 
     Batches are numbered by the step that trains on them, and weights by the steps that they have had.
@@ -191,10 +192,10 @@ class AsyncRollout:
         waited = watch.seconds.get("wait", 0.0)
         return {"perf/engine_idle_share": 1 - busy / seconds, "perf/trainer_idle_share": min(1.0, waited / seconds)}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> SamplerState:
         """The sampler's state at the last batch that was trained on. A resume draws the later ones again."""
         return self._consumed_state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SamplerState) -> None:
         self.sampler.load_state_dict(state)
         self._consumed_state = self._made_state = state

@@ -1,21 +1,18 @@
 """The groups of SFT: each is a row with the responses that it holds, and nothing is generated."""
 
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
 
 import numpy as np
 
+from easyr1.checkpoint.state import SamplerState, new_sampler_state
 from easyr1.data.dataset import TaskSet
 from easyr1.data.order import RowOrder
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.records import Episode, Group, Metrics, Prompt, Task, Turn
 from easyr1.tracking.stopwatch import Stopwatch
-from easyr1.training.rollout.draw import Draw
+from easyr1.training.rollout.generate import Draw
 from easyr1.training.rollout.runner import RolloutRunner
-
-T = TypeVar("T")
+from easyr1.training.rollout.sampler import GroupSource
 
 
 def demonstrated_group(task: Task, prompt: Prompt, prompt_format: PromptFormat) -> Group:
@@ -42,19 +39,13 @@ def load_groups(draws: list[Draw], rollouts: RolloutRunner) -> list[Group]:
     return [demonstrated_group(draw.task, draw.prompt, rollouts.format) for draw in draws if draw.prompt]
 
 
-class DemonstrationSource:
+class DemonstrationSource(GroupSource):
     """The `GroupSource` that reads the rows' own responses, in the order in which `Sampler` would draw them."""
 
     def __init__(self, tasks: TaskSet, rollouts: RolloutRunner, total_steps: int) -> None:
         self.tasks, self.rollouts, self.total_steps = tasks, rollouts, total_steps
         self.order, self.size = RowOrder(rollouts.config, tasks), rollouts.config.data.rollout_batch_size
         self.position = 0  # the number of the next draw
-
-    def running(self, step: int) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def on_current_weights(self, work: Callable[[], T]) -> T:
-        return work()
 
     def collect(self, step: int, watch: Stopwatch) -> tuple[list[Group], Metrics]:
         groups: list[Group] = []
@@ -75,9 +66,9 @@ class DemonstrationSource:
         numbers = range(self.position, self.position + count)
         return [Draw(number, self.tasks[self.order.index(number)], seed=0) for number in numbers]
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position, **self.order.state_dict()}
+    def state_dict(self) -> SamplerState:
+        return new_sampler_state() | {"position": self.position, "mixture": self.order.stored_periods()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SamplerState) -> None:
         self.position = state["position"]
-        self.order.load_state_dict(state, self.position)
+        self.order.restore(state["mixture"], self.position)

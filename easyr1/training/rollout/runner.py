@@ -1,7 +1,7 @@
-"""The rollout runner: what rollouts keep from step to step, for training and for validation."""
+"""Running rollouts, for training and for validation: each draw is decoded, generated and scored while others start."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property, partial
 
@@ -15,21 +15,152 @@ from easyr1.failure_window import FailureWindow
 from easyr1.messages import PromptError, UserError, log
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.models.source import end_of_sequence_ids
-from easyr1.records import Group, Prompt, Task, Turn
+from easyr1.records import Group, Metrics, Prompt, Task, Turn
 from easyr1.rewards.inputs import RewardInput, agent_fields, reward_input
 from easyr1.rewards.routing import Rewards
-from easyr1.tracking.score_means import LowestScores
+from easyr1.tracking.metrics import LowestScores
 from easyr1.tracking.stopwatch import Stopwatch
 from easyr1.tracking.tracker import Tracker
 from easyr1.training.interrupts import Interrupts
-from easyr1.training.rollout.agent_player import Agent, AgentPlayer
-from easyr1.training.rollout.draw import Draw
-from easyr1.training.rollout.player import GroupSpec, Player, SingleTurnPlayer
-from easyr1.training.rollout.scoring import ScoringQueue
-from easyr1.training.rollout.stream import RolloutStream
+from easyr1.training.rollout.agent import Agent, AgentGenerator
+from easyr1.training.rollout.generate import Draw, EpisodeGenerator, GroupSpec, SingleTurnGenerator
+from easyr1.training.rollout.score import ScoringQueue, mark_scored
 
 RESPONSES_PER_REWARD_CALL = 64
 _MAX_ROW_WARNINGS = 5
+
+
+class RolloutStream:
+    """`RolloutRunner.stream` opens one. Its user submits draws, and calls `advance` for as long as it is `busy`."""
+
+    def __init__(
+        self,
+        generator: EpisodeGenerator,
+        scoring: ScoringQueue | None,  # None if the run has no reward function
+        load_prompts: Callable[[list[Draw]], None],
+        interrupts: Interrupts,
+        watch: Stopwatch,
+        shows_progress: bool,
+    ) -> None:
+        self.generator, self.generation, self.scoring = generator, generator.generation, scoring
+        self.load_prompts, self.interrupts = load_prompts, interrupts
+        self.watch, self.shows_progress = watch, shows_progress
+        self.generating: dict[Draw, int] = {}  # each one's engine
+        self._submitted = 0
+        self._next_call: list[list[Draw]] = []  # for an agent: runs of consecutive draws that have not been sent
+        self._tokens = 0  # generated for the draws that are no longer in `generating`
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.generating)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another draw would begin at once, and not wait in a queue."""
+        return self.generator.has_room
+
+    def submit(self, draws: list[Draw]) -> None:
+        """Decode the draws' prompts, and start them on the engines that have the least to do."""
+        with self._aside("load"):
+            self.load_prompts(draws)
+        self._submitted += len(draws)
+        loaded = [draw for draw in draws if draw.prompt]
+        for draw in draws:
+            draw.new_tokens = 0
+            draw.is_generated = draw.is_scored = draw.prompt is None
+        loads = [0] * self.generation.engines.count
+        for draw, engine in self.generating.items():
+            loads[engine] += self._cost(draw)
+        engine_of = {}
+        for draw in sorted(loaded, key=self._cost, reverse=True):
+            engine_of[draw] = loads.index(min(loads))
+            loads[engine_of[draw]] += self._cost(draw)
+        for draw in loaded:  # in the order drawn, which is the order in which they are needed
+            self.generating[draw] = engine_of[draw]
+            self.generator.start(draw, engine_of[draw])
+        if self.scoring and not self.generation.lockstep:
+            size = self.scoring.draws_per_call
+            self._next_call += [loaded[start : start + size] for start in range(0, len(loaded), size)]
+
+    def advance(self) -> bool:
+        """Generate for a moment, and send the reward what is due. Returns whether any draw has finished."""
+        self.interrupts.check()
+        finished = self.generator.advance()
+        for draw in finished:
+            del self.generating[draw]
+            self._tokens += draw.new_tokens
+            if self.scoring:
+                self.scoring.waiting.append(draw)
+            else:
+                mark_scored(draw)
+        if finished and self.scoring:
+            self._send_what_is_due(self.scoring)
+        if finished and self.shows_progress:
+            self.watch.show(f"gen {self._submitted - len(self.generating)}/{self._submitted}")
+        return bool(finished)
+
+    def wait_for_scores(self, draws: list[Draw]) -> None:
+        """Block until these generated draws are scored. The engines stand still meanwhile."""
+        unscored = [draw for draw in draws if not draw.is_scored]
+        if unscored and self.scoring:
+            with self._aside("reward"):
+                self.scoring.wait_for(unscored, self.generation.passes)
+
+    def take_old_scores(self) -> bool:
+        """Take the scores of the groups that were sent a quarter of a response ago. Returns whether there were any.
+
+        By then a reward that keeps up has them ready, so the engines do not wait, and yet the moment is a fixed pass.
+        """
+        age = self.generator.spec.sampling.max_tokens // 4
+        draws = self.scoring.sent_by(self.generation.passes - age) if self.scoring else []
+        self.wait_for_scores(draws)
+        return any(draw.is_scored for draw in draws)
+
+    def abort(self, draws: list[Draw]) -> None:
+        """Stop generating and scoring these draws."""
+        running = [draw for draw in draws if draw in self.generating]
+        self.generator.abort(running)
+        for draw in running:
+            del self.generating[draw]
+            self._tokens += draw.new_tokens
+        if self.scoring:
+            self.scoring.discard(draws)
+
+    def metrics(self) -> Metrics:
+        """Counts of the work so far. Ask once nothing is generating."""
+        return self.generation.metrics() | {"perf/generated_tokens": self._tokens}
+
+    def _send_what_is_due(self, scoring: ScoringQueue) -> None:
+        now, size = self.generation.passes, scoring.draws_per_call
+        if not self.generation.lockstep:
+            # An agent's episodes end in an order that depends on timing, so each call has fixed members.
+            for members in self._next_call:
+                if all(draw.is_generated for draw in members):
+                    scoring.send(members, now)
+            self._next_call = [members for members in self._next_call if not all(draw.is_generated for draw in members)]
+        elif len(scoring.waiting) >= len(self.generating):
+            # Calls halve in size as the tail thins out, so there are few of them, and the last is for one group.
+            scoring.send(scoring.waiting, now)
+        else:
+            scoring.send(scoring.waiting[: len(scoring.waiting) // size * size], now)
+
+    def _cost(self, draw: Draw) -> int:
+        """The most tokens that a draw may take, by which the engines are balanced."""
+        assert draw.prompt is not None
+        spec = self.generator.spec
+        unfinished = spec.n
+        if draw.first_step is not None:
+            unfinished = sum(response.finish_reason is None for response in draw.responses)
+        return len(draw.prompt.ids) + unfinished * spec.sampling.max_tokens
+
+    @contextmanager
+    def _aside(self, phase: str) -> Iterator[None]:
+        """Time another phase in the middle of generation, without counting it as both."""
+        seconds = self.watch.seconds
+        before = seconds[phase]
+        with self.watch(phase):
+            yield
+        seconds["gen"] -= seconds[phase] - before
 
 
 @contextmanager
@@ -48,6 +179,8 @@ def _named_error(error: PromptError, rows: Sequence[tuple[Task, Prompt]], known:
 
 
 class RolloutRunner:
+    """What rollouts keep from step to step: the workers, the rewards, any agent, and the counts of failures."""
+
     def __init__(
         self,
         workers: Workers,
@@ -79,11 +212,11 @@ class RolloutRunner:
         with watch("sync"):
             self.workers.wake_engines()
         generation = Generation(self.workers.engines, spec.sampling.max_tokens, lockstep=self.agent is None)
-        player: Player
+        generator: EpisodeGenerator
         if self.agent:
-            player = AgentPlayer(generation, spec, step, self.agent)
+            generator = AgentGenerator(generation, spec, step, self.agent)
         else:
-            player = SingleTurnPlayer(
+            generator = SingleTurnGenerator(
                 generation, spec, step, self.format, self.config.worker.reward.skip_special_tokens
             )
         scoring = None
@@ -97,13 +230,13 @@ class RolloutRunner:
                 size = 1
             scoring = ScoringQueue(self.rewards, partial(self.reward_inputs, step=step), size, self.interrupts)
         shows_progress = not self.config.worker.rollout.disable_tqdm
-        stream = RolloutStream(player, scoring, self.load_prompts, self.interrupts, watch, shows_progress)
+        stream = RolloutStream(generator, scoring, self.load_prompts, self.interrupts, watch, shows_progress)
         try:
-            with watch("gen"), generation, closing(player):
+            with watch("gen"), generation, closing(generator):
                 yield stream
         except PromptError as error:
             rows = [(draw.task, draw.prompt) for draw in stream.generating if draw.prompt]
-            draw = None if error.request_id is None else player.draw_of_request.get(error.request_id)
+            draw = None if error.request_id is None else generator.draw_of_request.get(error.request_id)
             raise _named_error(error, rows, draw.task if draw else None) from None
 
     def run(self, draws: list[Draw], spec: GroupSpec, step: int, watch: Stopwatch) -> list[Group | None]:

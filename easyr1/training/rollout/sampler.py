@@ -1,31 +1,33 @@
-"""Collecting a step's groups: which draws to start, which to keep, and which to abort."""
+"""Drawing a step's rows: which draws to start, which to keep, and which to abort."""
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from easyr1.algorithms.advantages import needs_greedy_response, tied
-from easyr1.config.schema import Config
+from easyr1.checkpoint.state import (
+    SamplerState,
+    new_sampler_state,
+)
 from easyr1.data.dataset import TaskSet
 from easyr1.data.order import RowOrder
-from easyr1.engines.protocol import Sampling
-from easyr1.records import Group, Metrics, Task
+from easyr1.methods.protocol import Curriculum, FileWriter
+from easyr1.records import Group, Metrics, Prompt, Task
 from easyr1.seeds import derive_seed
 from easyr1.tracking.metrics import episode_metrics, mixture_metrics, reward_metrics
 from easyr1.tracking.stopwatch import Stopwatch
-from easyr1.training.rollout.draw import Draw
-from easyr1.training.rollout.lookahead import KeepRate
-from easyr1.training.rollout.player import GroupSpec
-from easyr1.training.rollout.runner import RolloutRunner
-from easyr1.training.rollout.set_failures import SetFailures
-from easyr1.training.rollout.stream import RolloutStream
-from easyr1.training.rollout.tally import Tally
-from easyr1.training.rollout.tied_prompts import TiedPrompts
+from easyr1.training.rollout.generate import Draw, GroupSpec, training_sampling
+from easyr1.training.rollout.keep import AcceptedDraws, KeepRate, TiedPrompts
+from easyr1.training.rollout.runner import RolloutRunner, RolloutStream
+from easyr1.training.rollout.score import SetFailures
 
+T = TypeVar("T")
 # Chances that some draws will fill the batch.
 POSSIBLY = 0.05  # from here on it is worth stopping to hear their scores
 PROBABLY = 0.5  # this many are started even if they must wait in a queue
@@ -33,23 +35,40 @@ DOUBTFULLY = 0.9  # below this more are started, since doing so at every small c
 ALMOST_SURELY = 0.99  # and then up to this
 _LOOKAHEAD_PER_ENGINE = 32  # draws added at once, before the engines are asked again whether they have room
 
-T = TypeVar("T")
+
+class GroupSource(ABC):
+    """What the training loop gets its groups from.
+
+    `Sampler` generates them when asked, `AsyncRollout` generates them ahead, and `DemonstrationSource` reads them.
+    """
+
+    @abstractmethod
+    def collect(self, step: int, watch: Stopwatch) -> tuple[list[Group], Metrics]:
+        """The scored groups that this step trains on."""
+
+    def running(self, step: int) -> AbstractContextManager[None]:
+        """A context around all other calls. `step` is the last one that is done."""
+        return nullcontext()
+
+    def on_current_weights(self, work: Callable[[], T]) -> T:
+        """Run other rollouts, such as a validation's, while the engines hold the actor's present weights."""
+        return work()
+
+    @abstractmethod
+    def state_dict(self) -> SamplerState: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: SamplerState) -> None: ...
+
+    def file_writers(self) -> list[FileWriter]:
+        """Functions that write any state that is too large for JSON, as it is now, whenever they are called."""
+        return []
+
+    def read_files(self, checkpoint: Path) -> None:  # noqa: B027
+        """Read what `file_writers` wrote. It follows `load_state_dict`."""
 
 
-def training_sampling(config: Config) -> Sampling:
-    """The sampling parameters of training rollouts."""
-    rollout = config.worker.rollout
-    return Sampling(
-        config.data.max_response_length,
-        rollout.temperature,
-        rollout.top_p,
-        rollout.top_k,
-        rollout.ignore_eos,
-        tuple(rollout.stop),
-    )
-
-
-class Sampler:
+class Sampler(GroupSource):
     """The `GroupSource` that generates on demand.
 
     Tasks are drawn from an endless run of epochs, and the batch is the first groups that are kept, in the order drawn.
@@ -72,7 +91,9 @@ class Sampler:
         self.position = 0  # the number of the next new draw
         self.carried: list[Draw] = []  # earlier draws that are still owed a step. Only partial rollouts leave any.
         self.keep_rate = KeepRate()
-        self.size_of_group = Tally(config).wanted / config.data.rollout_batch_size  # in the batch's unit, on average
+        self.size_of_group = (
+            AcceptedDraws(config).wanted / config.data.rollout_batch_size
+        )  # in the batch's unit, on average
         self.failures_by_set = SetFailures(tasks, config.worker.reward.max_failure_share)
         skip_tied = config.algorithm.skip_tied
         self.tied_prompts = TiedPrompts(skip_tied, len(tasks), config.data.seed) if skip_tied.enable else None
@@ -80,59 +101,53 @@ class Sampler:
         self.max_queued = max(2 * config.data.rollout_batch_size, 64)
         self._has_prefetched = False
 
-    def running(self, step: int) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def on_current_weights(self, work: Callable[[], T]) -> T:
-        return work()
-
     def collect(self, step: int, watch: Stopwatch) -> tuple[list[Group], Metrics]:
-        config, tally, first_position = self.config, Tally(self.config), self.position
+        config, accepted, first_position = self.config, AcceptedDraws(self.config), self.position
         if not self._has_prefetched:
             self.prefetch()
         open_ended = bool(
             config.algorithm.online_filtering or config.data.train_batch_size or config.data.mini_rollout_batch_size
         )
         with self.rollouts.stream(self.spec, step, watch, config.data.rollout_batch_size, open_ended) as stream:
-            metrics = self._fill(stream, tally, step) | stream.metrics()
+            metrics = self._fill(stream, accepted, step) | stream.metrics()
 
-        self.size_of_group = tally.size / len(tally.kept)
-        self.failures_by_set.observe(tally.scored, self.spec.n)
+        self.size_of_group = accepted.size / len(accepted.kept)
+        self.failures_by_set.observe(accepted.scored, self.spec.n)
         self.failures_by_set.check()
-        self.rollouts.lowest_scores.observe(tally.scored)
-        metrics |= reward_metrics(tally.scored, self.spec.n, self.rollouts.lowest_scores)
-        metrics |= mixture_metrics(tally.scored, self.spec.n, self.rollouts.lowest_scores)
-        metrics["rollout/failed_rows"] = tally.counts["unreadable"]
-        metrics["rollout/failed_rewards"] = sum(self.spec.n - len(group.episodes) for group in tally.scored)
+        self.rollouts.lowest_scores.observe(accepted.scored)
+        metrics |= reward_metrics(accepted.scored, self.spec.n, self.rollouts.lowest_scores)
+        metrics |= mixture_metrics(accepted.scored, self.spec.n, self.rollouts.lowest_scores)
+        metrics["rollout/failed_rows"] = accepted.counts["unreadable"]
+        metrics["rollout/failed_rewards"] = sum(self.spec.n - len(group.episodes) for group in accepted.scored)
         if config.worker.agent.enabled:
-            metrics |= episode_metrics(tally.kept)
+            metrics |= episode_metrics(accepted.kept)
         if config.algorithm.online_filtering:
-            metrics["rollout/filter_keep_rate"] = len(tally.kept) / tally.counts.total()
-            self.keep_rate = self.keep_rate.after_step(len(tally.kept), tally.counts.total())
+            metrics["rollout/filter_keep_rate"] = len(accepted.kept) / accepted.counts.total()
+            self.keep_rate = self.keep_rate.after_step(len(accepted.kept), accepted.counts.total())
         if self.tied_prompts:
             passed = range(first_position, self.position)
             metrics["rollout/skipped_prompts"] = sum(self._is_skipped(number) for number in passed)
-            self._record_ties(self.tied_prompts, tally)
+            self._record_ties(self.tied_prompts, accepted)
         if step < self.total_steps:
             self.prefetch()
-        return tally.kept, metrics
+        return accepted.kept, metrics
 
-    def _fill(self, stream: RolloutStream, tally: Tally, step: int) -> Metrics:
-        """Generate until the tally is full, and abort the rest."""
+    def _fill(self, stream: RolloutStream, accepted: AcceptedDraws, step: int) -> Metrics:
+        """Generate until the batch is full, and abort the rest."""
         upcoming, filters = self._upcoming(), self.config.algorithm.online_filtering
         window: list[Draw] = []  # started and not yet accepted, in the order drawn
         started = aborted_tokens = 0
         looking_ahead = False
-        while tally.missing > 0:
+        while accepted.missing > 0:
             # Start the draws that will probably be needed, and where the engines have room, those that may be.
-            shortfall = self._shortfall(window, tally, PROBABLY)
-            looking_ahead = self._shortfall(window, tally, ALMOST_SURELY if looking_ahead else DOUBTFULLY) > 0
+            shortfall = self._shortfall(window, accepted, PROBABLY)
+            looking_ahead = self._shortfall(window, accepted, ALMOST_SURELY if looking_ahead else DOUBTFULLY) > 0
             if looking_ahead and shortfall <= 0 and stream.has_room:
                 at_once = _LOOKAHEAD_PER_ENGINE * stream.generation.engines.count
-                shortfall = min(self._shortfall(window, tally, ALMOST_SURELY), at_once)
+                shortfall = min(self._shortfall(window, accepted, ALMOST_SURELY), at_once)
             draws = list(itertools.islice(upcoming, self._may_start(shortfall, started, stream)))
             if not draws and not window:
-                raise tally.not_full_error()
+                raise accepted.not_full_error()
             if draws:
                 stream.submit(draws)
                 window += draws
@@ -147,29 +162,29 @@ class Sampler:
             if filters and stream.has_room:
                 stream.take_old_scores()
             generated = list(itertools.takewhile(lambda draw: draw.is_generated, window))
-            if not stream.busy or self._shortfall(generated, tally, POSSIBLY) <= 0:
+            if not stream.busy or self._shortfall(generated, accepted, POSSIBLY) <= 0:
                 stream.wait_for_scores(generated)
 
             # Accept in the order drawn, and abort whatever lies beyond enough kept groups.
-            while window and window[0].is_scored and tally.missing > 0:
-                self._accept(window.pop(0), tally, step)
-            needed = _possibly_needed(window, tally)
+            while window and window[0].is_scored and accepted.missing > 0:
+                self._accept(window.pop(0), accepted, step)
+            needed = _possibly_needed(window, accepted)
             stream.abort(window[needed:])
             aborted_tokens += sum(draw.new_tokens for draw in window[needed:])
             del window[needed:]
-        self.carried = [self._draw(draw.number) for draw in self.carried if draw.number not in tally.verdicts]
+        self.carried = [self._draw(draw.number) for draw in self.carried if draw.number not in accepted.verdicts]
         return {"perf/aborted_tokens": aborted_tokens}
 
-    def _shortfall(self, draws: list[Draw], tally: Tally, confidence: float) -> int:
+    def _shortfall(self, draws: list[Draw], accepted: AcceptedDraws, confidence: float) -> int:
         """How many more draws than these it takes to fill the batch with that probability. It may be negative."""
-        sizes = [tally.size_of(draw) for draw in draws if draw.is_scored]
-        kept = len(tally.kept) + sum(map(bool, sizes))
-        size_of_group = (tally.size + sum(sizes)) / kept if kept else self.size_of_group
-        groups = math.ceil((tally.missing - sum(sizes)) / size_of_group)
+        sizes = [accepted.size_of(draw) for draw in draws if draw.is_scored]
+        kept = len(accepted.kept) + sum(map(bool, sizes))
+        size_of_group = (accepted.size + sum(sizes)) / kept if kept else self.size_of_group
+        groups = math.ceil((accepted.missing - sum(sizes)) / size_of_group)
         unscored = len(draws) - len(sizes)
         if not self.config.algorithm.online_filtering:
             return groups - unscored
-        rate = self.keep_rate.with_counts(kept, tally.counts.total() + len(sizes))
+        rate = self.keep_rate.with_counts(kept, accepted.counts.total() + len(sizes))
         return rate.draws_needed(groups, confidence) - unscored
 
     def _may_start(self, wanted: int, started: int, stream: RolloutStream) -> int:
@@ -182,9 +197,9 @@ class Sampler:
             wanted = min(wanted, data.mini_rollout_batch_size - len(stream.generating))
         return max(wanted, 0)
 
-    def _accept(self, draw: Draw, tally: Tally, step: int) -> None:
+    def _accept(self, draw: Draw, accepted: AcceptedDraws, step: int) -> None:
         self.position = max(self.position, draw.number + 1)
-        if tally.accept(draw) != "kept" and draw.group is not None:
+        if accepted.accept(draw) != "kept" and draw.group is not None:
             self.rollouts.dump(step, "filtered", [draw.group])
 
     def prefetch(self) -> None:
@@ -195,8 +210,8 @@ class Sampler:
         self._has_prefetched = True
 
     def _prefetch_count(self) -> int:
-        tally = Tally(self.config)
-        return min(self._shortfall([], tally, ALMOST_SURELY), 2 * self._shortfall([], tally, PROBABLY))
+        accepted = AcceptedDraws(self.config)
+        return min(self._shortfall([], accepted, ALMOST_SURELY), 2 * self._shortfall([], accepted, PROBABLY))
 
     def _upcoming(self) -> Iterator[Draw]:
         """The carried draws, and then new ones without end."""
@@ -214,42 +229,76 @@ class Sampler:
     def _is_skipped(self, number: int) -> bool:
         return self.tied_prompts is not None and self.tied_prompts.skips(self.order.index(number), number)
 
-    def _record_ties(self, tied_prompts: TiedPrompts, tally: Tally) -> None:
+    def _record_ties(self, tied_prompts: TiedPrompts, accepted: AcceptedDraws) -> None:
         """Note which rows taught nothing. It waits for the end of the step, so that looking ahead changes no skip."""
-        numbers = [number for number, verdict in tally.verdicts.items() if verdict != "unreadable"]
-        for number, group in zip(numbers, tally.scored, strict=True):
+        numbers = [number for number, verdict in accepted.verdicts.items() if verdict != "unreadable"]
+        for number, group in zip(numbers, accepted.scored, strict=True):
             rewards = np.array([episode.reward for episode in group.episodes])
             if len(rewards) > 1:  # else the reward failed, which says nothing about the prompt
-                tied_prompts.record(self.order.index(number), tally.verdicts[number] != "kept" or tied(rewards))
+                tied_prompts.record(self.order.index(number), accepted.verdicts[number] != "kept" or tied(rewards))
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {
+    def state_dict(self) -> SamplerState:
+        return new_sampler_state() | {
             "position": self.position,
+            "mixture": self.order.stored_periods(),
             "keep_rate": self.keep_rate.mean,
             "keep_rate_draws": self.keep_rate.draws,
             "size_of_group": self.size_of_group,
+            "tie_streaks": self.tied_prompts.to_text() if self.tied_prompts else None,
             "carried": [draw.number for draw in self.carried],
-            **self.order.state_dict(),
         }
-        return state | {"tie_streaks": self.tied_prompts.to_text()} if self.tied_prompts else state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: SamplerState) -> None:
         self.position, self._has_prefetched = state["position"], False
-        self.order.load_state_dict(state, self.position)
-        self.keep_rate = KeepRate(state.get("keep_rate", KeepRate.mean), state.get("keep_rate_draws", KeepRate.draws))
-        self.carried = [self._draw(number) for number in state.get("carried", [])]
+        self.order.restore(state["mixture"], self.position)
+        self.keep_rate = KeepRate(state["keep_rate"], state["keep_rate_draws"])
+        self.carried = [self._draw(number) for number in state["carried"]]
         if self.config.data.train_batch_size:
-            self.size_of_group = state.get("size_of_group", self.size_of_group)
-        if self.tied_prompts and "tie_streaks" in state:
+            self.size_of_group = state["size_of_group"] or self.size_of_group
+        if self.tied_prompts and state["tie_streaks"]:
             self.tied_prompts.load_text(state["tie_streaks"])
 
 
-def _possibly_needed(window: list[Draw], tally: Tally) -> int:
+def _possibly_needed(window: list[Draw], accepted: AcceptedDraws) -> int:
     """How many of the window's draws may still be needed: those up to where the known ones alone fill the batch."""
-    missing = tally.missing
+    missing = accepted.missing
     for count, draw in enumerate(window):
         if missing <= 0:
             return count
         if draw.is_scored:
-            missing -= tally.size_of(draw)
+            missing -= accepted.size_of(draw)
     return len(window)
+
+
+class CurriculumSampler(Sampler):
+    """A step draws the curriculum's new tasks first, and fills up from the training data."""
+
+    def __init__(self, tasks: TaskSet, rollouts: RolloutRunner, total_steps: int, curriculum: Curriculum) -> None:
+        super().__init__(tasks, rollouts, total_steps)
+        self.curriculum = curriculum
+        self.inserted = 0  # how many of the draws so far were the curriculum's
+        self._new_tasks: dict[int, Task] = {}  # this step's, by their draw's number
+
+    def collect(self, step: int, watch: Stopwatch) -> tuple[list[Group], Metrics]:
+        with watch("curriculum"):
+            tasks, curriculum_metrics = self.curriculum.new_tasks(step, self._first_prompts)
+        self._new_tasks = dict(enumerate(tasks, self.position))
+        self.inserted += len(tasks)
+        groups, metrics = super().collect(step, watch)
+        self.inserted -= sum(number >= self.position for number in self._new_tasks)  # the batch filled before these
+        self.curriculum.observe(groups)
+        return groups, metrics | curriculum_metrics
+
+    def task(self, number: int) -> Task:
+        return self._new_tasks.get(number) or super().task(number - self.inserted)
+
+    def _first_prompts(self, tasks: list[Task]) -> list[Prompt | None]:
+        draws = [Draw(0, task, derive_seed(self.config.worker.rollout.seed, task.id)) for task in tasks]
+        return self.rollouts.first_prompts(draws, self.spec.sampling)
+
+    def state_dict(self) -> SamplerState:
+        return super().state_dict() | {"failures": self.curriculum.failures, "proposed": self.inserted}
+
+    def load_state_dict(self, state: SamplerState) -> None:
+        super().load_state_dict(state)
+        self.curriculum.failures, self.inserted = state["failures"], state["proposed"]

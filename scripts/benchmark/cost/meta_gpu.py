@@ -47,7 +47,7 @@ def meta_gpu(config: Config) -> Iterator[tuple[Ranks, Counter]]:
         mock.patch.dict(delta_rule.RULES, {delta_rule.FLA: partial(_counted_rule, counter)}),
         mock.patch.object(fast_paths, "fla_suits", lambda *_: True),
         # There are no values to compare, so the start-up checks are taken to pass.
-        mock.patch.object(fast_paths, "_passes_everywhere", lambda *_: True),
+        mock.patch.object(fast_paths.FastPathChecks, "_failure_anywhere", lambda *_: None),
         mock.patch.object(fast_paths, "Probe"),
         mock.patch.object(layer_stack, "BUILD_ERRORS", ()),  # a fallback would count the wrong code
     ]

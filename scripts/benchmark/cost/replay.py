@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from easyr1.cluster.executor import Executor, PendingCall
-from easyr1.cluster.services.engine import EngineService
+from easyr1.cluster.generation import EngineService
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
 from easyr1.engines.protocol import Completion, EngineLoad, Request, Sample

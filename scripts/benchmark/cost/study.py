@@ -16,6 +16,7 @@ from easyr1.config.fields import Overrides
 from easyr1.engines.registry import load_prompt_format
 from easyr1.learner.learner import Learner
 from easyr1.learner.packing import Pack
+from easyr1.learner.spec import actor_spec
 from easyr1.memory.plan import describe_plan
 from easyr1.messages import log
 from easyr1.methods.shared.policy_loss import PolicyLoss
@@ -50,9 +51,9 @@ def count_step(recipe: Recipe, folder: Path, *overrides: str) -> tuple[dict[str,
     config, plan = planned(recipe.config(folder, *overrides), H100_BYTES)
     prompt_format, phases = load_prompt_format(config), {}
     with meta_gpu(config) as (ranks, counter):
-        learner = Learner(config, prompt_format, ranks, PolicyLoss(config))
+        learner = Learner(actor_spec(config), prompt_format, ranks, PolicyLoss(config))
         warm_up(learner, recipe)
-        for name, phase in step_phases(learner, recipe, "counted").items():
+        for name, phase in step_phases(config, learner, recipe, "counted").items():
             with counter.apart() as phases[name]:
                 phase()
     return phases | {"step": sum(phases.values(), Counts())}, plan
@@ -67,9 +68,9 @@ def count_pass(recipe: Recipe, folder: Path, groups: int, with_media: bool, *ove
         ids = np.zeros_like(trunks[0].prompt.ids)
         trunks = [Trunk(replace(trunk.prompt, ids=ids, media=()), trunk.branches) for trunk in trunks]
     with meta_gpu(config) as (ranks, counter):
-        learner = Learner(config, prompt_format, ranks, PolicyLoss(config))
+        learner = Learner(actor_spec(config), prompt_format, ranks, PolicyLoss(config))
         with counter.apart() as counts:
-            learner.actor(Pack(trunks), None).hidden.sum().backward()
+            learner.policy(Pack(trunks), None).hidden.sum().backward()
     return counts
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from easyr1.messages import UserError
-from easyr1.training.rollout.paused import FILE, read_paused, write_paused
+from easyr1.training.rollout.partial import FILE, read_paused, write_paused
 from tests.support.runs import ROOT
 
 

@@ -10,7 +10,7 @@ import pytest
 from benchmark.cost.replay import Replay, Workload
 
 from easyr1.seeds import derive_seed
-from easyr1.training.rollout.lookahead import KeepRate
+from easyr1.training.rollout.keep import KeepRate
 from tests.support.prompts import config_for
 
 FILTER, PARTIAL = "algorithm.online_filtering=true", "algorithm.partial_rollout.enable=true"

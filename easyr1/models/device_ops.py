@@ -1,10 +1,25 @@
-"""Matrix products through oneDNN on AMD processors, where torch's default library, MKL, runs at half their speed."""
+"""Two operations whose usual form is slow on some devices: a copy to a GPU, and a matmul on an AMD CPU.
+
+A plain `.to(device)` waits for every kernel queued so far, and the GPU then idles until Python has queued the next.
+MKL, torch's default library for matmuls, runs at half of oneDNN's speed on AMD processors.
+"""
 
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+CPU = torch.device("cpu")
+
+
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """The values on `device`. An array is always copied, so it may be read-only."""
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()  # from torch's pool, which reuses the buffer once the copy is done
+    return tensor.to(device, non_blocking=True)
 
 
 @cache
@@ -17,28 +32,28 @@ def _takes_onednn(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0 and onednn_is_faster()
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right.T + bias`, without a gradient."""
     if _takes_onednn(left):
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return nn.functional.linear(left, right, bias)
 
 
-class _Product(torch.autograd.Function):
-    """`product` with a gradient, since oneDNN's call has none."""
+class _Matmul(torch.autograd.Function):
+    """`matmul` with a gradient, since oneDNN's call has none."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return product(inputs, weight, bias)
+        return matmul(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), needs_grad = ctx.saved_tensors, ctx.needs_input_grad
         rows = upstream.reshape(-1, len(weight))
         return (
-            product(upstream, weight.T) if needs_grad[0] else None,
-            product(rows.T, inputs.reshape(len(rows), -1).T) if needs_grad[1] else None,
+            matmul(upstream, weight.T) if needs_grad[0] else None,
+            matmul(rows.T, inputs.reshape(len(rows), -1).T) if needs_grad[1] else None,
             rows.sum(0) if needs_grad[2] else None,
         )
 
@@ -47,10 +62,10 @@ class _Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or not _takes_onednn(inputs):  # Inductor cannot lower that call
             return super().forward(inputs)
-        return (_Product.apply if torch.is_grad_enabled() else product)(inputs, self.weight, self.bias)
+        return (_Matmul.apply if torch.is_grad_enabled() else matmul)(inputs, self.weight, self.bias)
 
 
-def use_fastest_products(model: nn.Module, device: torch.device) -> None:
+def use_fastest_matmuls(model: nn.Module, device: torch.device) -> None:
     """Send the model's linear layers through oneDNN, if that is faster on this machine."""
     if device.type == "cpu" and onednn_is_faster():
         for module in model.modules():

@@ -1,23 +1,62 @@
-"""Players generate the episodes of draws. This is their base, and the player of single-turn responses."""
+"""Generating the responses of a draw, which is one visit to a row. `agent.py` does so for episodes of many turns."""
 
 import bisect
 import dataclasses
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from easyr1.cluster.generation import Generation
-from easyr1.engines.protocol import Completion, Request, Sampling
-from easyr1.models.plain import continued_positions
+from easyr1.config.schema import Config
+from easyr1.engines.protocol import Completion, Request, Sample, Sampling
 from easyr1.models.prompt_format import PromptFormat
-from easyr1.records import Episode, Group, Prompt, Turn
+from easyr1.records import Episode, FinishReason, Group, Prompt, Task, Turn
 from easyr1.seeds import derive_seed
-from easyr1.training.rollout.draw import Draw, GrowingResponse
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class PartialResponse:
+    """A single-turn response, which with partial rollouts may be sampled over several steps. Arrays are [tokens]."""
+
+    ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    log_probs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    steps: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # the step that sampled each token
+    finish_reason: FinishReason | None = None  # None: it is not finished
+
+    def continued(self, sample: Sample, step: int) -> "PartialResponse":
+        return PartialResponse(
+            np.concatenate([self.ids, sample.ids]),
+            np.concatenate([self.log_probs, sample.log_probs]),
+            np.concatenate([self.steps, np.full(len(sample.ids), step, np.int32)]),
+            sample.finish_reason,
+        )
+
+
+@dataclass(eq=False)
+class Draw:
+    """A `RolloutStream` fills in the fields after `seed`."""
+
+    number: int  # its place in the order drawn
+    task: Task
+    seed: int
+    prompt: Prompt | None = None
+    responses: list[PartialResponse] = field(default_factory=list)  # n, and then the greedy one if there is one
+    group: Group | None = None  # once it is generated. It stays None if the row cannot be loaded.
+    greedy: Group | None = None  # ReMax's baseline, as a group of one
+    is_generated: bool = False  # there is nothing more to generate
+    is_scored: bool = False  # and nothing more to wait for
+    new_tokens: int = 0  # generated for it in this step
+
+    @property
+    def first_step(self) -> int | None:
+        """The step that sampled its oldest token, or None if it has none."""
+        return min((int(response.steps[0]) for response in self.responses if len(response.steps)), default=None)
+
+
+@dataclass(frozen=True)
 class GroupSpec:
     """What to generate for each draw."""
 
@@ -30,8 +69,21 @@ class GroupSpec:
         return dataclasses.replace(self.sampling, temperature=0.0)
 
 
-class Player(ABC):
-    """It lasts for one `Generation`, and ends a draw by setting its `group` and `is_generated`."""
+def training_sampling(config: Config) -> Sampling:
+    """The sampling parameters of training rollouts."""
+    rollout = config.worker.rollout
+    return Sampling(
+        config.data.max_response_length,
+        rollout.temperature,
+        rollout.top_p,
+        rollout.top_k,
+        rollout.ignore_eos,
+        tuple(rollout.stop),
+    )
+
+
+class EpisodeGenerator(ABC):
+    """Generates the episodes of draws during one `Generation`. It ends a draw by setting `group` and `is_generated`."""
 
     def __init__(self, generation: Generation, spec: GroupSpec, step: int) -> None:
         self.generation, self.spec, self.step = generation, spec, step
@@ -76,7 +128,7 @@ class Player(ABC):
             yield aborted[completion.request_id], completion
 
 
-class SingleTurnPlayer(Player):
+class SingleTurnGenerator(EpisodeGenerator):
     """Each episode is one response. An aborted draw keeps its tokens, and goes on from them if it is started again."""
 
     def __init__(
@@ -93,7 +145,7 @@ class SingleTurnPlayer(Player):
         if draw.first_step is not None:
             self._continue(draw, draw.prompt, engine)
             return
-        draw.responses = [GrowingResponse()] * (spec.n + spec.with_greedy)
+        draw.responses = [PartialResponse()] * (spec.n + spec.with_greedy)
         self._first_response[self._submit(draw, engine, draw.prompt, spec.n, draw.seed, spec.sampling)] = 0
         if spec.with_greedy:
             self._first_response[self._submit(draw, engine, draw.prompt, 1, draw.seed, spec.greedy_sampling)] = spec.n
@@ -110,7 +162,7 @@ class SingleTurnPlayer(Player):
             longer = Prompt(
                 prompt.text,
                 np.concatenate([prompt.ids, ids]),
-                np.concatenate([prompt.positions, continued_positions(prompt, len(ids))], axis=1),
+                np.concatenate([prompt.positions, prompt.continued_positions(len(ids))], axis=1),
                 prompt.media,
                 np.concatenate([unexpanded_ids, ids]),
             )
@@ -169,7 +221,7 @@ class SingleTurnPlayer(Player):
         if self.spec.with_greedy:
             draw.greedy = Group(draw.task, episodes[self.spec.n :])
 
-    def _cut_at_stop(self, response: GrowingResponse) -> GrowingResponse:
+    def _cut_at_stop(self, response: PartialResponse) -> PartialResponse:
         """A stop string may have begun before a pause and ended after it, and then no engine has seen it whole."""
 
         def has_stopped(length: int) -> bool:
@@ -179,4 +231,4 @@ class SingleTurnPlayer(Player):
         if response.steps[0] == response.steps[-1] or not has_stopped(len(response.ids)):
             return response
         length = bisect.bisect_left(range(len(response.ids)), True, key=has_stopped)
-        return GrowingResponse(response.ids[:length], response.log_probs[:length], response.steps[:length], "stop")
+        return PartialResponse(response.ids[:length], response.log_probs[:length], response.steps[:length], "stop")

@@ -1,4 +1,4 @@
-"""The player of episodes that an environment or a workflow drives. It serves their model calls from the engines."""
+"""Generating the episodes that an environment or a workflow drives, by serving their model calls from the engines."""
 
 import itertools
 import queue
@@ -14,8 +14,7 @@ from easyr1.failure_window import FailureWindow
 from easyr1.messages import UserError, log
 from easyr1.records import Episode, Group, Prompt, Task
 from easyr1.training.interrupts import Interrupts
-from easyr1.training.rollout.draw import Draw
-from easyr1.training.rollout.player import GroupSpec, Player
+from easyr1.training.rollout.generate import Draw, EpisodeGenerator, GroupSpec
 
 _MAX_WARNINGS = 3
 _IDLE_SECONDS = 0.2  # between looks at Ctrl-C
@@ -67,7 +66,7 @@ class Agent:
             log.warning(f"An episode on {task.location} failed, and is left out:\n{outcome}{more}")
 
 
-class AgentPlayer(Player):
+class AgentGenerator(EpisodeGenerator):
     def __init__(self, generation: Generation, spec: GroupSpec, step: int, agent: Agent) -> None:
         super().__init__(generation, spec, step)
         self.agent = agent
