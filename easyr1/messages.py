@@ -47,7 +47,7 @@ def warn_once(message: str, topic: str | None = None) -> None:
 def warn_fallback(fast_path: str, cause: object) -> None:
     """Say once that an optional speed-up does not work here. `cause` is an exception or a few words."""
     reason = textwrap.shorten(str(cause), 300) or type(cause).__name__  # a compiler's message runs to pages
-    warn_once(f"The run goes on without {fast_path}, which is slower but correct: {reason}", topic=fast_path)
+    warn_once(f"The run continues without {fast_path}, which is slower but correct: {reason}", topic=fast_path)
 
 
 def forget_warnings() -> None:

@@ -25,7 +25,6 @@ worker:
     val_override_config: {temperature: 0.6, top_p: 0.95, n: 1}
   reward:
     reward_function: reward_functions/math.py:compute_score
-    num_cpus: 8
 
 trainer:
   total_epochs: 15

@@ -26,7 +26,6 @@ worker:
     val_override_config: {temperature: 0.6, top_p: 0.95, n: 4}
   reward:
     reward_function: reward_functions/math.py:compute_score
-    num_cpus: 8
 
 trainer:
   max_steps: 200

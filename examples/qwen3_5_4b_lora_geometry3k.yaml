@@ -31,7 +31,6 @@ worker:
   reward:
     reward_function: reward_functions/math.py:compute_score
     reward_function_kwargs: {format_weight: 0.0} # the chat template writes the think tags
-    num_cpus: 8
 
 trainer:
   total_epochs: 3

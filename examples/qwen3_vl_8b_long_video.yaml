@@ -36,7 +36,6 @@ worker:
     gpu_memory_utilization: 0.6
   reward:
     reward_function: reward_functions/onethinker.py:compute_score
-    num_cpus: 8
 
 trainer:
   total_epochs: 1

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+import typing
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,29 +16,32 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/make_config_reference.py from easyr1/config/schema.py. Edit those, and run the first. -->
 
-A run takes the defaults below, then each `config=FILE` in order, then overrides. Every mistake is listed at once,
-before a model loads. The last column says [what a change means on resume](checkpoints.md#changed-settings).
+A run starts from the defaults below, and applies each `config=FILE` and then each override. It lists all mistakes at
+once, before a model loads, and warns of keys that have no effect.
 
 ```bash
 easyr1 train config=examples/config.yaml worker.rollout.n=4 "trainer.logger=[console,wandb]"
-easyr1 check config=examples/config.yaml --all_keys   # show every key as it was resolved
 ```
 
-```yaml
-data:
-  rollout_batch_size: ${oc.env:PROMPTS,64}        # an environment variable, with a default
-worker:
-  actor:
-    global_batch_size: ${data.rollout_batch_size} # another key
-```
+- A value may refer to another key, as in `${data.rollout_batch_size}`, or to the environment, as in `${oc.env:NAME,64}`.
+- An empty string means the default, and a single value needs no list.
+- A relative path starts from the working directory, or else from the folder of the YAML.
 
-- An empty string means the default. `null` unsets a key that may be unset.
-- A relative path starts from the working directory, or else from the folder of the YAML that sets it. Outputs start
-  from the first.
-- A key that takes text keeps it as typed, so `experiment_name: 1.10` is not `1.1`.
-- A single value needs no list. `bfloat16` and `torch.bfloat16` also spell `bf16`, and likewise for the other types.
-- A key that the rest of the config leaves without effect is named in a warning.
+Each key below is followed by its default, unless it is unset. A mark in brackets says
+[what changing it means on resume](checkpoints.md#changed-settings).
+
+## The keys that most runs set
 """
+COMMON = {
+    "data": "train_files val_files prompt_key answer_key image_key video_key format_prompt max_prompt_length "
+    "max_response_length rollout_batch_size min_pixels max_pixels",
+    "algorithm": "method adv_estimator disable_kl kl_coef online_filtering",
+    "worker.actor": "model.model_path model.freeze_vision_tower model.lora.rank optim.lr global_batch_size",
+    "worker.rollout": "n temperature gpu_memory_utilization",
+    "worker.reward": "reward_function",
+    "trainer": "experiment_name max_steps val_freq save_freq logger n_gpus_per_node",
+}
+COMMON_KEYS = [f"{section}.{name}" for section, names in COMMON.items() for name in names.split()]
 Keys = list[tuple[dataclasses.Field, Any]]
 
 
@@ -51,33 +55,41 @@ def sections(section: Any, name: str = "") -> Iterator[tuple[str, Keys]]:
             yield from sections(value, f"{name}.{field.name}".lstrip("."))
 
 
-def row(section: str, field: dataclasses.Field, default: Any) -> str:
-    """One key's row of the Markdown table."""
+def choices_of(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    return [choice for part in typing.get_args(annotation) for choice in choices_of(part)]
 
-    from easyr1.config.declarations import BOUNDS
-    from easyr1.config.validation import describe
 
-    bounds = [f"{words} {field.metadata[name]:g}" for name, words in BOUNDS.items() if name in field.metadata]
-    shown = default if isinstance(default, str) and default else json.dumps(default).replace("1e-0", "1.0e-")
-    cells = (f"`{field.name}`", f"`{shown}`", ", ".join([describe(field.type), *bounds]), field.metadata["doc"])
-    cells += (field.metadata["on_resume"].value,)
-    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+def entry(name: str, field: dataclasses.Field, default: Any) -> str:
+    """One key's item in a Markdown list."""
+    shown = default if isinstance(default, str) else json.dumps(default, separators=(",", ":")).replace("1e-0", "1.0e-")
+    text = f"- `{name}`" + ("" if default in (None, "", [], {}) else f" (`{shown}`)") + f": {field.metadata['doc']}"
+    if len(choices := choices_of(field.type)) > 1:
+        text += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+    on_resume = field.metadata["on_resume"].value
+    return text if on_resume == "harmless" else f"{text} [{on_resume}]"
 
 
 def render() -> str:
-    """The whole page. A section that repeats an earlier one refers to it."""
+    """The whole page. Each key is described once, and a section that shares keys with an earlier one refers to it."""
     from easyr1.config.schema import Config
 
-    lines, first_with = [INTRODUCTION], dict[str, str]()
-    for name, keys in sections(Config()):
-        table = "\n".join(row(name, *key) for key in keys)
-        lines.append(f"## `{name}`\n")
-        first = first_with.setdefault(table, name)
-        if first == name:
-            lines.append(f"| Key | Default | Takes | Meaning | On resume |\n|---|---|---|---|---|\n{table}\n")
-        else:
-            lines.append(f"The same keys and defaults as `{first}`.\n")
-    return "\n".join(lines)
+    by_section = dict(sections(Config()))
+    by_key = {f"{name}.{field.name}": (field, default) for name, keys in by_section.items() for field, default in keys}
+    lines = [INTRODUCTION, *(entry(key, *by_key[key]) for key in COMMON_KEYS)]
+    first_in: dict[str, str] = {}  # the section in which each item first came
+    for name, keys in by_section.items():
+        items = {field.name: entry(field.name, field, default) for field, default in keys}
+        shared = {key: first_in[item] for key, item in items.items() if item in first_in and len(items) > 1}
+        lines.append(f"\n## `{name}`\n")
+        for earlier in dict.fromkeys(shared.values()):
+            names = [key for key, section in shared.items() if section == earlier]
+            which = "The same keys as" if len(names) > 3 else f"{', '.join(f'`{key}`' for key in names)}: as in"
+            lines.append(f"{which} `{earlier}`.\n")
+        lines += [item for key, item in items.items() if key not in shared and f"{name}.{key}" not in COMMON_KEYS]
+        first_in = dict.fromkeys(items.values(), name) | first_in
+    return "\n".join(lines).replace("\n\n\n", "\n\n").rstrip() + "\n"
 
 
 if __name__ == "__main__":

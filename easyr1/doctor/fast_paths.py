@@ -45,7 +45,7 @@ def compare_fast_paths(config: Config) -> list[Finding]:
     spec = actor_spec(config)
     policy = load_policy(spec, prompt_format, ranks)
     if not policy.is_packed:
-        return [Finding("not run", "fast paths", "this run takes the plain path")]
+        return [Finding("not run", "fast paths", "this run takes the padded path")]
     pack = _one_group(prompt_format, ranks.device)
     head = ChunkedHead(Distribution(1.0, torch.zeros(0, dtype=torch.long, device=ranks.device)))
     padded = replace(spec, settings=replace(spec.settings, padding_free=False))
@@ -110,7 +110,7 @@ def _compared(name: str, fast: _Pass, without: _Pass, plain: _Pass, dtype: str, 
     error = ((fast.gradient - plain.gradient).norm() / plain.gradient.norm()).item()
     # In half precision, rounding can send a token to another expert.
     most_gap, most_error = (2e-3, 2e-2) if dtype == "fp32" else (0.05, 0.25)
-    differences = f"log-probs differ from the plain path's by {gap:.1e}, and gradients by {error:.1e}"
+    differences = f"log-probs differ from the reference computation's by {gap:.1e}, and gradients by {error:.1e}"
     if not (gap < most_gap and error < most_error):
         return Finding("failed", name, f"Its {differences}. To do without: {to_avoid}.")
     return Finding(

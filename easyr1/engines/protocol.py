@@ -153,7 +153,7 @@ class ColocatedActor:
     """The actor on the engine's own device, for an engine that can reuse its model or its vision features."""
 
     model: Any  # the transformers model that the learner trains
-    tower: Tower | None  # its packed forward and its cache of vision features; None on the plain path
+    tower: Tower | None  # its packed forward and its cache of vision features; None on the padded path
     is_resident: bool  # its weights are unsharded, and never leave the device
     kernels: Kernels  # those that passed the learner's start-up check
     fast_tower: bool  # whether the fast vision tower passed that check too

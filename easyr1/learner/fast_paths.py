@@ -174,7 +174,7 @@ def _require_close(fast: Sequence[Tensor], plain: Sequence[Tensor], dtype: torch
     errors = torch.stack([(ours.float() - true.float()).norm() for ours, true in zip(fast, plain, strict=True)])
     error = (errors / norms.clamp(min=0.05 * norms.median())).max().item()
     if not error < (2e-3 if dtype == torch.float32 else 3e-2):
-        raise Disagreement(f"its results differ from the plain path's by {error:.2g} of their size")
+        raise Disagreement(f"its results differ from the reference computation's by {error:.2g} of their size")
 
 
 def check_kernel(

@@ -140,7 +140,7 @@ class Activations:
         return max(max(in_decoder, in_attention, in_rule) + per_layer_inputs, in_tower, self.head(backward=False))
 
     def head(self, backward: bool) -> float:
-        """Logits and their temporaries. The packed path holds one chunk of rows, and the plain path all of them."""
+        """Logits and their temporaries. The packed path holds one chunk of rows, and the padded path all of them."""
         config, itemsize, vocabulary = self.config, self.itemsize, self.size.vocabulary
         rows, device = min(self.tokens, self.load.response_tokens), config.trainer.device
         # Bytes per logit: for the reference's logits, and for top-p's sorted values, int64 indices and running sums.

@@ -1,4 +1,4 @@
-"""Inputs for the plain path: transformers' own forward on padded rows, which works for every model."""
+"""Inputs for the padded path: transformers' own forward on padded rows, which works for every model."""
 
 from typing import Any
 

@@ -31,7 +31,7 @@ class Family:
     # How messages and media become tokens. None leaves it to the model's processor.
     prompt_format: type[PromptFormat] | None = None
 
-    # The packed forward, which computes a prompt once for all its responses. None means the plain path.
+    # The packed forward, which computes a prompt once for all its responses. None means the padded path.
     # A vision family's packed model calls methods of that family's prompt format.
     packed_model: type[PackedModel] | None = None
 
@@ -129,7 +129,7 @@ def why_no_sharing(model_config: Any) -> str | None:
 def attach_packed_model(model: Any, prompt_format: PromptFormat, cache: HostCache | None) -> Tower:
     """Switch a model that can be packed to packed attention. The result's `packed_model` runs its decoder."""
     packed_class = family_of(model.config).packed_model
-    assert packed_class is not None, "this model takes the plain path"
+    assert packed_class is not None, "this model takes the padded path"
     packed_model = packed_class(model, prompt_format)
     packed_model.install_attention()
     return Tower(packed_model, cache)

@@ -96,7 +96,7 @@ class Check:
             total_steps = RunRecord(self.config, self.format, self.datasets, self.start).total_steps
             if 0 < total_steps <= self.start.checkpoint.step:
                 yield f"All {total_steps} steps are done."
-        yield f"It goes on from {self.start.checkpoint.path}."
+        yield f"It resumes from {self.start.checkpoint.path}."
         yield from (f"Changed: {change}" for change in self.start.changes)
 
     def batches(self) -> Iterator[str]:

@@ -47,7 +47,7 @@ def _as_user_error(url: str) -> Iterator[None]:
     except Exception as error:  # the stores' errors share no base class
         raise UserError(
             f"{KEY}: cannot use {scrubbed(url)}: {_reason(error)}\n"
-            f"Check the address and the credentials. To go on without it, set {KEY}=null."
+            f"Check the address and the credentials. To continue without it, set {KEY}=null."
         ) from None
 
 
@@ -199,7 +199,7 @@ class Mirror:
             except Exception as error:
                 self._failure = _reason(error)
                 if failures % 60 == 0:
-                    log.warning(f"Cannot upload to {self.url}. Training goes on, and it is retried: {self._failure}")
+                    log.warning(f"Cannot upload to {self.url}. Training continues, and it is retried: {self._failure}")
                 failures += 1
                 if not is_last:
                     self._ending.wait(RETRY_SECONDS[min(failures, len(RETRY_SECONDS)) - 1])

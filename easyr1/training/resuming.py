@@ -76,7 +76,7 @@ def _has_resumed_before(config: Config, folder: RunFolder) -> bool:
     if trainer.val_only or not trainer.find_last_checkpoint or not is_repeat:
         return False
     log.info(
-        f"This run has already gone on from {trainer.load_checkpoint_path}, so it resumes from its newest checkpoint. "
+        f"This run has already resumed from {trainer.load_checkpoint_path}, so it resumes from its newest checkpoint. "
         "To go back again, set trainer.find_last_checkpoint=false."
     )
     return True
@@ -131,7 +131,7 @@ def compare(config: Config, start: Start, settings: Settings, fingerprints: dict
         limit = "trainer.early_stopping_patience" if stopped_early else "trainer.max_steps"
         heading = (
             f"{checkpoint.path.parent} holds a finished run of {checkpoint.step} steps with other settings, and is "
-            f"left as it is. {_NEW_RUN} To train on with these, raise {limit}. The differences:"
+            f"left as it is. {_NEW_RUN} To train further with these, raise {limit}. The differences:"
         )
         raise UserError(listing(heading, others))
     start.changes = [] if is_finished else changes
@@ -158,7 +158,7 @@ def _rate_change(config: Config, recorded: Settings, step: int, total_steps: int
         return None
     return (
         f"The learning rate goes from {before:.3g} to {now:.3g} at step {step}, since its schedule now spans "
-        f"{total_steps} steps and not {old_total}. To go on at the old rate, set worker.actor.optim.lr={before:.3g} "
+        f"{total_steps} steps and not {old_total}. To continue at the old rate, set worker.actor.optim.lr={before:.3g} "
         "worker.actor.optim.lr_scheduler_type=constant worker.actor.optim.lr_warmup_steps=0."
     )
 
@@ -174,7 +174,7 @@ def _compare_fingerprints(
     if changed and not start.is_named:
         what = " and ".join(f"{name} ({_KEYS[name]})" for name in changed)
         heading = (
-            f"{path} was trained with different {what}. {_NEW_RUN} To go on from its weights all the same, set "
+            f"{path} was trained with different {what}. {_NEW_RUN} To continue from its weights all the same, set "
             f"trainer.load_checkpoint_path={path}."
         )
         causes = [str(change) for change in changes if change.key.startswith("data.") and change.key != _KEYS["data"]]

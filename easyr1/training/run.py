@@ -56,7 +56,7 @@ def note_plain_path(config: Config, model_config: object) -> None:
     if config.worker.actor.padding_free and (reason := why_no_sharing(model_config)):
         if config.worker.actor.ulysses_size > 1:
             raise UserError(f"worker.actor.ulysses_size: this model cannot be packed, since {reason}. Set it to 1.")
-        warn_once(f"This model takes the plain path, with one copy of the prompt per response, since {reason}.")
+        warn_once(f"This model takes the padded path, with one copy of the prompt per response, since {reason}.")
 
 
 def check_inputs(
@@ -234,14 +234,14 @@ class Run:
     def _train(self, loop: Loop, progress: Progress) -> None:
         """Run the loop. If it stops early, save the last finished step on the way out."""
         if progress.step >= self.total_steps:
-            log.info(f"All {self.total_steps} steps are done. Raise trainer.max_steps to train on.")
+            log.info(f"All {self.total_steps} steps are done. Raise trainer.max_steps to train further.")
         self.interrupts.deferred = True
         try:
             loop.run()
             progress.saver.wait()
             if progress.step < self.total_steps and (best := progress.saver.best):
                 metric = f"{self.config.best_metric} was best at step {best.step} ({best.score:.4g})"
-                log.info(f"Stopped early: {metric}. Raise trainer.early_stopping_patience to train on.")
+                log.info(f"Stopped early: {metric}. Raise trainer.early_stopping_patience to train further.")
         except Exception as error:
             try:
                 # After an error the newest weights are in doubt, so no older checkpoint makes way for them.

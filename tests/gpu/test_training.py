@@ -44,7 +44,7 @@ SETTINGS = {
     ],
     "fp16": [EAGER, "worker.actor.fsdp.mp_param_dtype=fp16", "worker.rollout.dtype=fp16"],
     "zero-2, top-p": [EAGER, "worker.actor.fsdp.enable_full_shard=false", "worker.rollout.top_p=0.95"],
-    "plain path": [EAGER, "worker.actor.padding_free=false"],
+    "padded path": [EAGER, "worker.actor.padding_free=false"],
 }
 
 
@@ -68,7 +68,7 @@ def test_a_run_learns_resumes_and_exports(project, name, record_property, caplog
     "family", ["qwen3_5", "qwen3_vl_moe", "smolvlm", "internvl", "glm4v", "gemma4_moe", "llava_onevision", "mistral"]
 )
 def test_a_family_samples_what_its_learner_scores(project, family, record_property):
-    """Recurrent layers, experts, windows and the plain path each have their own code in the engine."""
+    """Recurrent layers, experts, windows and the padded path each have their own code in the engine."""
     if family == "smolvlm":
         pytest.importorskip("num2words")
     folder = project(family, rows=[[]] * 2 if family == "mistral" else [["image"], ["video"]], frame_lists=True)

@@ -61,10 +61,10 @@ CASES = {
     "lora": ("qwen3_vl", [LORA, *FULL_KL], ["worker.actor.max_tokens_per_pack=100"]),
     "lora, ulysses 2": ("qwen2_5_vl", [LORA], [U2]),
     "full kl, ulysses 2": ("qwen2_5_vl", [FREEZE, *FULL_KL, "algorithm.kl_coef=1"], [U2]),
-    "plain path": ("llava", [], ["worker.actor.max_tokens_per_pack=100"]),
-    "plain path, lora": ("qwen2_vl", [LORA], ["worker.actor.padding_free=false"]),
+    "padded path": ("llava", [], ["worker.actor.max_tokens_per_pack=100"]),
+    "padded path, lora": ("qwen2_vl", [LORA], ["worker.actor.padding_free=false"]),
 }
-REDUCING_EVERY_PACK = ("reduce after every pack", "hybrid, several packs", "lora", "plain path, lora")
+REDUCING_EVERY_PACK = ("reduce after every pack", "hybrid, several packs", "lora", "padded path, lora")
 GATHERED = ("hybrid", "replicated", "ulysses 4, frozen", "lora")
 BROADCAST = "ulysses 4, frozen"
 

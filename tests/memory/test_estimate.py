@@ -35,7 +35,7 @@ CASES = {
     "compiled": ("qwen2", [f"{ACTOR}model.checkpointed_layers=2", f"{ACTOR}compile_layers=true"]),
     "head norms": ("qwen3", [KEEP_ALL]),
     "several packs": ("qwen2", [KEEP_ALL, f"{ACTOR}max_tokens_per_pack=130"]),
-    "plain path": ("qwen2", [f"{ACTOR}padding_free=false"]),
+    "padded path": ("qwen2", [f"{ACTOR}padding_free=false"]),
     "lora": ("qwen2", [f"{ACTOR}model.lora.rank=8", KEEP_ALL]),
     "reference": ("qwen2", ["algorithm.disable_kl=false", "algorithm.use_kl_loss=true", "algorithm.kl_penalty=full"]),
     "bf16 optimizer": ("qwen2", [*SHORT, f"{ACTOR}optim.strategy=adamw_bf16"]),

@@ -106,7 +106,7 @@ def test_a_kernel_that_fails_or_aligns_top_left_gives_way_to_the_next(tiny_model
     assert str(learner_for(tiny_model("qwen2_5_vl")).fast_paths).startswith("Attention: torch's FlashAttention 2.")
     first, second = (record.message for record in caplog.records)
     assert "without FlashAttention 3" in first and "undefined symbol" in first
-    assert "without FlashAttention 4" in second and "differ from the plain path's" in second
+    assert "without FlashAttention 4" in second and "differ from the reference computation's" in second
 
 
 def test_the_run_stops_if_even_sdpa_is_wrong(tiny_model, monkeypatch):

@@ -144,7 +144,7 @@ def test_validation_sets_are_reported_apart_and_val_only_never_trains(project):
 
 def test_a_model_without_an_adapter_says_so_once(project, caplog):
     project("gemma2").train()
-    assert caplog.text.count("takes the plain path") == 1
+    assert caplog.text.count("takes the padded path") == 1
 
 
 def test_the_profiler_switch(project):

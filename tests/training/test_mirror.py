@@ -113,7 +113,7 @@ def test_an_unfinished_upload_is_not_resumed_from_and_displaces_nothing(project,
     with monkeypatch.context() as patch, pytest.raises(UserError, match="lacks its end"):
         patch.setattr(RemoteStore, "put", cut_off)
         folder.train(*settings(url, 2), "trainer.save_limit=1")
-    assert stored_steps(url) == [1] and "Training goes on" in caplog.text and folder.run("run").steps == [2]
+    assert stored_steps(url) == [1] and "Training continues" in caplog.text and folder.run("run").steps == [2]
     fresh = folder.train(*settings(url, 2), "trainer.save_limit=1", name="fresh")
     assert "Resuming from step 1" in caplog.text and stored_steps(url) == [2]
     assert_identical(fresh, folder.run("run"))
@@ -133,7 +133,7 @@ def test_training_goes_on_through_an_outage_and_the_store_catches_up(project, bu
             bucket.stop()
         finally:
             gate.touch()
-        wait_for(lambda: 5 in folder.run("run").steps and "Training goes on" in caplog.text, 120)
+        wait_for(lambda: 5 in folder.run("run").steps and "Training continues" in caplog.text, 120)
         bucket.start()
 
     thread = threading.Thread(target=outage)

@@ -51,7 +51,7 @@ def create(config: Config, prompt_format: PromptFormat, device: torch.device, ac
 def _engine_around(
     config: Config, prompt_format: PromptFormat, model: Any, tower: Tower | None, owns_weights: bool
 ) -> Engine:
-    """The engine for a loaded model. `tower` is None if the model takes the plain path."""
+    """The engine for a loaded model. `tower` is None if the model takes the padded path."""
     rollout, lora, device = config.worker.rollout, config.worker.actor.model.lora, model.device
     stop_ids = end_of_sequence_ids(config.worker.actor.model, prompt_format.tokenizer)
     if tower is None:

@@ -1,4 +1,4 @@
-"""The transformers engine for the plain path: the model's own forward and cache, one prompt at a time."""
+"""The transformers engine for the padded path: the model's own forward and cache, one prompt at a time."""
 
 import inspect
 from collections.abc import Callable, Iterator

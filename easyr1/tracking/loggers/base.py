@@ -96,7 +96,7 @@ class GuardedLoggers:
                     self.failures[name] = 0
             except Exception as error:
                 self.failures[name] = self.failures.get(name, 0) + 1
-                warn_once(f"The {name} logger failed. Training goes on. {_describe(error)}", topic=f"logger {name}")
+                warn_once(f"The {name} logger failed. Training continues. {_describe(error)}", topic=f"logger {name}")
                 if self.failures[name] == MAX_FAILURES:
                     warn_once(f"The {name} logger failed {MAX_FAILURES} times in a row and is now off.")
 
