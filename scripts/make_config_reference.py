@@ -23,7 +23,7 @@ once, before a model loads, and warns of keys that have no effect.
 easyr1 train config=examples/config.yaml worker.rollout.n=4 "trainer.logger=[console,wandb]"
 ```
 
-- A value may refer to another key, as in `${data.rollout_batch_size}`, or to the environment, as in `${oc.env:NAME,64}`.
+- A value may refer to another key, as in `${data.rollout_batch_size}`, or to the environment: `${oc.env:NAME,64}`.
 - An empty string means the default, and a single value needs no list.
 - A relative path starts from the working directory, or else from the folder of the YAML.
 

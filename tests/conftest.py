@@ -1,11 +1,16 @@
 import logging
 import os
+import secrets
 import tempfile
+from contextlib import ExitStack
 from functools import cache
+from unittest import mock
 
 import pytest
 
+from easyr1.cluster.local_ray import local_cluster
 from easyr1.host_memory import importing_torch
+from tests.support import preloaded
 
 # Set before any library reads them. Subprocesses inherit them.
 os.environ.setdefault("EASYR1_CACHE", tempfile.mkdtemp(prefix="easyr1-cache-"))
@@ -27,6 +32,26 @@ def pytest_collection_modifyitems(items):
             item.add_marker("browser")
         if "CI" in os.environ and item.get_closest_marker("extra"):
             item.add_marker(pytest.mark.skip("CI has no time for it"))
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """The environment that joins one cluster of four CPUs. Its workers are forked from a preloaded interpreter."""
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # a process reads its token only once
+    daemons = {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with ExitStack() as cluster:
+        with mock.patch.dict(os.environ, daemons):
+            address = cluster.enter_context(local_cluster(4, "127.0.0.1"))
+        yield {**daemons, **preloaded.for_ray_workers(), "RAY_ADDRESS": address}
+
+
+@pytest.fixture(scope="module")
+def shared_ray(request):
+    """The runs of this module join one cluster, as starting one takes ten seconds. On GPUs they start their own."""
+    import torch
+
+    with mock.patch.dict(os.environ, {} if torch.cuda.is_available() else request.getfixturevalue("ray_cluster")):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from easyr1.config.load import split_arguments
 from easyr1.config.schema import Config
 from easyr1.config.stages import build_stages
 from easyr1.host_memory import importing_torch
-from easyr1.memory.cards import CARDS, DEFAULT_CARD, local_card, named_card
+from easyr1.memory.cards import CARDS, DEFAULT_CARD, named_card
 from easyr1.messages import UserError
 from easyr1.preflight.text import printable
 from easyr1.rewards.routing import open_rewards
@@ -42,7 +42,7 @@ def _check(config: Config, options: argparse.Namespace) -> list[str]:
         with importing_torch():
             from easyr1.preflight.check import Check, run_sections
 
-        check = Check(config, rewards, options.gpu or local_card(config), options.all_keys, options.response)
+        check = Check(config, rewards, options.gpu, options.all_keys, options.response)
         return run_sections(check.sections(), _show)
 
 

@@ -40,7 +40,10 @@ def connected(config: Config) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    ray._config.initialize("")  # read RAY_AUTH_MODE again, in case the calling program has imported Ray already
+    # The calling program may have imported Ray already, which read these two variables at that time.
+    ray._config.initialize("")
+    if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # or it would look for the cluster outside loopback
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with ExitStack() as cleanup:
         try:

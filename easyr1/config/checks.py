@@ -144,7 +144,7 @@ def _training_contradictions(config: Config) -> Iterator[str]:
     if partial.enable and partial.oversampling > partial.max_age + 1:
         yield (
             "algorithm.partial_rollout.oversampling: with more than max_age + 1 batches in flight, some would always "
-            "grow too old to train further. Lower it, or raise algorithm.partial_rollout.max_age."
+            "grow too old to train on. Lower it, or raise algorithm.partial_rollout.max_age."
         )
     has_other_baseline = config.needs.critic or algorithm.adv_estimator in ("remax", "reinforce_plus_plus")
     if algorithm.skip_tied.enable and (rollout.n < 2 or has_other_baseline):

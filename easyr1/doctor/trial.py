@@ -61,7 +61,7 @@ def write_project(config: Config, prompt_format: PromptFormat, scratch: Path, ti
         "data.max_pixels": 512 * 512,
         "data.max_prompt_length": 2048,
         "data.max_response_length": 8,
-        "algorithm": {"disable_kl": not config.uses_kl, "use_kl_loss": config.uses_kl},
+        "algorithm": {"use_kl_loss": True} if config.uses_kl else {"disable_kl": True},
         # At this rate one step moves the log-probs so far that the engine must have the new weights.
         "worker.actor": {"global_batch_size": prompts, "model": {"model_path": model}, "optim": {"lr": 3e-3}},
         "worker.rollout.n": 4,

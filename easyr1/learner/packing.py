@@ -124,7 +124,7 @@ def flatten(pack: Pack, multiple: int = 1) -> PackedSequence:
 
 
 def plan_packs(trunks: list[Trunk], budget: Budget, padded: bool) -> list[Pack]:
-    """Fill packs by first-fit decreasing. With `padded`, which is the padded path, a pack holds rows of one prompt."""
+    """Fill packs by first-fit decreasing. On the `padded` path, a pack holds rows of one prompt."""
     if padded:
         trunks = [single for trunk in trunks for single in _one_trunk_per_prompt(trunk)]
     parts = [part for trunk in trunks for part in _split(trunk, budget, padded)]

@@ -8,7 +8,7 @@ from easyr1.config.schema import Config
 from easyr1.data.dataset import Datasets, TaskSet, load_datasets
 from easyr1.engines.registry import load_prompt_format
 from easyr1.memory.activations import Longest
-from easyr1.memory.cards import GB, Card
+from easyr1.memory.cards import GB, Card, local_card
 from easyr1.memory.model_size import ModelSize, size_up
 from easyr1.memory.storage import storage_needs
 from easyr1.memory.survey import Survey, longest_possible
@@ -20,7 +20,7 @@ from easyr1.preflight.fit import describe_fit
 from easyr1.preflight.split import describe_split
 from easyr1.records import Task
 from easyr1.rewards.routing import Rewards
-from easyr1.training.disk_space import require_disk_space
+from easyr1.training.disk_space import describe_disk_need, disk_need, require_disk_space
 from easyr1.training.resuming import adopt_recorded, choose_start
 from easyr1.training.rollout.agent import open_environments
 from easyr1.training.rollout.partial import require_continuable
@@ -37,9 +37,12 @@ class Check:
     """What `easyr1 check` reports about a config, with one method per section. Later ones use what `data` loads."""
 
     def __init__(
-        self, config: Config, rewards: Rewards | None, card: Card, every_key: bool, responses: Sequence[str]
+        self, config: Config, rewards: Rewards | None, card: Card | None, every_key: bool, responses: Sequence[str]
     ) -> None:
-        """`every_key` lists keys at their defaults too. `responses` are sample responses for the reward to score."""
+        """With a `card`, the run is planned for another machine, which has such GPUs.
+
+        `every_key` lists keys at their defaults too. `responses` are sample responses for the reward to score.
+        """
         self.config, self.rewards, self.card = config, rewards, card
         self.every_key, self.responses = every_key, responses
         self.folder, self.start, self.resume_error = RunFolder(config.run_folder), None, None
@@ -163,14 +166,18 @@ class Check:
             return
         step = self.start.checkpoint.step if self.start else 0
         total_steps = count_steps(self.config, len(self.survey.tasks))
-        yield require_disk_space(self.config, storage_needs(self.config, self._size), self.folder, step, total_steps)
+        sizes = storage_needs(self.config, self._size)
+        if self.card:  # this machine's disk says nothing about that one's
+            yield f"{describe_disk_need(sizes, disk_need(self.config, sizes, self.folder, step, total_steps))}."
+        else:
+            yield require_disk_space(self.config, sizes, self.folder, step, total_steps)
 
     def memory(self) -> Iterator[str]:
         size = self._size
         if not self.config.trainer.val_only:
             host = storage_needs(self.config, size).host_per_node
             yield f"Saving and offloading take {host / GB:.1f} GB of each node's host memory."
-        yield from describe_fit(self.config, size, self._longest(), self.card)
+        yield from describe_fit(self.config, size, self._longest(), self.card or local_card(self.config))
 
     def _first_of_each_set(self) -> list[Task]:
         """The first row, or in a mixture that of each set."""

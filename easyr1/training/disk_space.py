@@ -37,14 +37,17 @@ def disk_need(config: Config, sizes: StorageNeeds, folder: RunFolder, step: int,
     return DiskNeed(before_last + 1, fullest - min(len(present), before_last) * each)
 
 
+def describe_disk_need(sizes: StorageNeeds, need: DiskNeed) -> str:
+    return (
+        f"A checkpoint takes {sizes.checkpoint / GB:.3g} GB, and the exported model {sizes.export / GB:.3g} GB. "
+        f"With up to {need.checkpoints} checkpoints at once, the run needs {need.more_bytes / GB:.3g} GB more"
+    )
+
+
 def require_disk_space(config: Config, sizes: StorageNeeds, folder: RunFolder, step: int, total_steps: int) -> str:
     """Raise unless the run folder's disk holds the rest of the run. Returns the figures, in a sentence."""
     need, free = disk_need(config, sizes, folder, step, total_steps), folder.free_bytes()
-    figures = (
-        f"A checkpoint takes {sizes.checkpoint / GB:.3g} GB, and the exported model {sizes.export / GB:.3g} GB. "
-        f"With up to {need.checkpoints} checkpoints at once, the run needs {need.more_bytes / GB:.3g} GB more, and "
-        f"{folder.path} has {free / GB:.3g} GB free."
-    )
+    figures = f"{describe_disk_need(sizes, need)}, and {folder.path} has {free / GB:.3g} GB free."
     if need.more_bytes > free:
         fewer = "trainer.save_limit=1" if config.trainer.save_limit != 1 and need.checkpoints > 3 else None
         smaller = None if config.trainer.save_model_only else "trainer.save_model_only=true"

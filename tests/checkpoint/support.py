@@ -11,7 +11,7 @@ from PIL import Image
 from easyr1.checkpoint.description import write_description
 from easyr1.checkpoint.run_folder import RunFolder
 from easyr1.checkpoint.state import TrainerState
-from easyr1.checkpoint.tensors import start_save
+from easyr1.checkpoint.tensors import finish_save, start_save
 from easyr1.config.schema import LoraConfig, ModelConfig
 
 # Rank 2 on 3 ranks leaves one with nothing. `qkv` is in the vision tower.
@@ -53,7 +53,7 @@ def logits(model, processor_folder):
 
 def commit(run, step, state=None):
     staged = run.stage(step)
-    start_save({"model.w": torch.full((300,), float(step))}, staged / "actor", None).result()
+    finish_save(start_save({"model.w": torch.full((300,), float(step))}, staged / "actor", None))
     return run.commit(step, state or TrainerState())
 
 

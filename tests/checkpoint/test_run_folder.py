@@ -89,7 +89,7 @@ def test_a_newer_format_is_refused_and_never_pruned(run):
     run.prune(1, None)
     assert run.steps() == [1, 2]
     (commit(run, 3) / "checkpoint.json").write_text('{"format_version": 3}')
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(UserError, match=r"format version 3.*Upgrade"):
         run.latest()
 
 

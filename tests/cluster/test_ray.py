@@ -14,7 +14,7 @@ from tests.support.ray_nodes import two_ray_nodes
 from tests.support.runs import MIXED_ROWS, Project, alive, children, wait_for
 from tests.support.tiny_models import build
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
 
 SETTINGS = [
     *("data.rollout_batch_size=8", "worker.actor.optim.lr=1e-5", "data.val_files=val.jsonl", "trainer.save_freq=1"),
@@ -54,7 +54,8 @@ def assert_same_training(run, expected):
 @pytest.fixture(scope="module")
 def two_ranks(one_rank):
     folder, _ = one_rank
-    return folder.command(*SETTINGS, TWO, f"trainer.ray_timeline={folder.folder}/timeline.json", name="two")
+    timeline = f"trainer.ray_timeline={folder.folder}/timeline.json"
+    return folder.command(*SETTINGS, TWO, timeline, name="two", cold=True)
 
 
 def test_two_ranks_train_as_one_does(one_rank, two_ranks):
@@ -104,7 +105,7 @@ def watch_to_the_end(folder, process):
 
 def test_a_stuck_rank_is_named_and_no_process_is_left(project):
     folder = project()
-    process = folder.start(TWO, faulty_loss(folder, "time.sleep(1000)"), "trainer.collective_timeout=20")
+    process = folder.start(TWO, faulty_loss(folder, "time.sleep(1000)"), "trainer.collective_timeout=20", cold=True)
     output = watch_to_the_end(folder, process)
     assert process.returncode == 1 and "Traceback" not in output
     assert "rank 1 does not answer in update" in output
@@ -112,7 +113,7 @@ def test_a_stuck_rank_is_named_and_no_process_is_left(project):
 
 def test_ctrl_c_saves_and_no_process_is_left(project):
     folder = project()
-    process = folder.start(TWO, "trainer.max_steps=100000")
+    process = folder.start(TWO, "trainer.max_steps=100000", cold=True)
     wait_for((folder.folder / "run" / "experiment_log.jsonl").exists, process=process)
     os.killpg(process.pid, signal.SIGINT)
     output = watch_to_the_end(folder, process)
@@ -122,7 +123,7 @@ def test_ctrl_c_saves_and_no_process_is_left(project):
 
 def test_no_process_outlives_a_killed_driver(project):
     folder = project()
-    process = folder.start(TWO, "trainer.max_steps=100000")
+    process = folder.start(TWO, "trainer.max_steps=100000", cold=True)
     driver = psutil.Process(process.pid)
     wait_for(lambda: any("RankActor" in each.name() for each in alive(children(driver))), process=process)
     seen = children(driver)
@@ -165,7 +166,6 @@ def test_partitions_are_balanced_by_cost():
     assert balanced_partitions([3], 2) == [[0], []]
 
 
-@pytest.mark.extra
 @pytest.mark.parametrize("method", ["sft", "distill"])
 def test_sft_and_distillation_on_two_ranks_equal_one(project, tmp_path, method):
     folder = project("qwen2_5_vl", rows=MIXED_ROWS)

@@ -14,11 +14,11 @@ pytestmark = pytest.mark.slow
 
 DRIVER = """
 import json, os, sys
+import ray  # before the run has set its variables
 from easyr1.cluster.ray_cluster import connected
 from easyr1.config.schema import Config, TrainerConfig
 
 with connected(Config(trainer=TrainerConfig(device="cpu", n_gpus_per_node=1))):
-    import ray
     folder = ray.get(ray.remote(lambda: os.getcwd()).remote(), timeout=120)
     print(json.dumps({"address": ray.get_runtime_context().gcs_address, "folder": folder}), flush=True)
     sys.stdin.read()

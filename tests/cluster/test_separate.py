@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -37,8 +36,8 @@ def loss(inputs):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster(tiny_model):
-    with mock.patch.dict(os.environ), connected(config_for(tiny_model("llama"), "trainer.n_gpus_per_node=4")):
+def cluster(tiny_model, shared_ray):
+    with connected(config_for(tiny_model("llama"), "trainer.n_gpus_per_node=4")):
         yield
 
 

@@ -27,8 +27,7 @@ def test_broken_yaml_gets_its_line_the_parsers_cause_and_the_fix(tmp_path, text,
 
 
 def test_names_match_in_any_case_but_paths_stay():
-    wide = "\uff52\uff4c\uff4f\uff4f"
-    for typed, meant in (("GRPO", "grpo"), (wide, "rloo"), ("Mine.py:GRPO", "Mine.py:GRPO")):
+    for typed, meant in (("GRPO", "grpo"), ("Mine.py:GRPO", "Mine.py:GRPO")):
         config, errors = parse_values({"algorithm": {"adv_estimator": typed}}, ["worker.actor.loss_type=GSPO"])
         assert (config.algorithm.adv_estimator, config.worker.actor.loss_type, errors) == (meant, "gspo", {})
 

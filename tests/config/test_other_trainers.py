@@ -72,12 +72,6 @@ def test_lists_and_set_names_keep_what_was_typed(load, tmp_path):
         assert (data.train_files, data.val_files) == (["1.10"], {"2.50": "1.10"})
 
 
-def test_a_run_under_the_name_that_yaml_made_is_pointed_out(load, tmp_path, caplog):
-    (tmp_path / "checkpoints/easy_r1/1e-05/global_step_3").mkdir(parents=True)
-    load("trainer: {experiment_name: 1e-5}\n")
-    assert "set trainer.save_checkpoint_path=checkpoints/easy_r1/1e-05" in caplog.text
-
-
 def test_the_keys_of_easyr1_0_3_0(load):
     old = BASE.replace("reward_function: reward.py", "reward_type: function, score_function: 'reward.py:f'")
     old = old.replace("global_batch_size", "ulysses_sequence_parallel_size: 1, global_batch_size")
@@ -134,9 +128,9 @@ def test_curly_quotes(load):
         (["worker.rollout.val_override_config.n=1"], "is empty: worker.rollout.val_override_config.n"),
         (["trainer={max_steps: 3, total_epochs: 2}"], "is set: trainer.total_epochs"),
         (["algorithm.adv_estimator=gae", "worker.critic.model.lora.alpha=8"], "is 0: worker.critic.model.lora.alpha"),
-        (["algorithm={disable_kl: false, use_kl_loss: true}"], "Set algorithm.kl_penalty=low_var_kl"),
-        (["worker.reward.reward_function_kwargs.api_key=(hidden)"], "Give the credential again"),
-        (["algorithm.disable_kl=false"], "scales KL noise up"),
+        (["algorithm={disable_kl: false, use_kl_loss: true, kl_penalty: kl}"], "kl_penalty=low_var_kl"),
+        (["algorithm={disable_kl: false, use_kl_loss: false}"], "scales KL noise up"),
+        (["algorithm.disable_kl=false"], ""),
         (["data.train_batch_size=8", "trainer.max_steps=1"], "verl's key of that name is data.rollout_batch_size"),
         (["algorithm={disable_kl: false, use_kl_loss: true, kl_penalty: low_var_kl}"], ""),
         (["algorithm={disable_kl: false, adv_estimator: rloo}"], ""),

@@ -197,7 +197,7 @@ def test_no_split_stands_in_for_another_unasked(load_all, tmp_path):
         (tmp_path / name).parent.mkdir()
         write_jsonl(tmp_path / name, [{"prompt": name, "answer": "a"}])
     for train, val, message in [
-        ("held", [], "no split to train further. If you mean to train on another, add @test"),
+        ("held", [], "no split to train on. If you mean to train on another, add @test"),
         ("plain", ["learnt"], "no split to validate on. If you mean to validate on another, add @train"),
         ("plain", ["plain"], "would be scored on training rows"),
         ("plain/rows.jsonl@train", ["plain/rows.jsonl@test"], "would be scored on training rows"),

@@ -20,6 +20,7 @@ def test_no_prompt_is_too_long_and_the_bound_decides_as_exact_lengths_do(load, f
         draw.shuffle(words)
         rows.append({"prompt": "".join(words), "images": ["a.png"] * images, "videos": ["a.mp4"] * clips})
     keys = {"family": family, "max_prompt_length": 500, "filter_overlong_prompts": drop, "video_fps": 0.2}
+    keys |= {"max_overlong_share": 1} if drop else {}
 
     tasks = load(rows, **keys)
     monkeypatch.setattr(PromptFitter, "_surely_fits", lambda *_: False)

@@ -79,7 +79,7 @@ def test_options_that_the_model_never_sees_get_one_warning(load, caplog):
     assert "options" not in caplog.text
 
     load([{"prompt": "Which?", "options": ["A. x", "B. y"]}] * 2)
-    assert caplog.text.count("'options' column that the model never sees") == 1
+    assert caplog.text.count("never sees the options in 'options'") == 1
 
 
 @pytest.mark.parametrize(
@@ -132,11 +132,10 @@ def test_a_bad_row_is_named(load, row, message):
 @pytest.mark.parametrize(
     ("column", "cell", "kind"), [("image", "a", "image"), ("file", "a b.JPEG", "image"), ("clips", ["a.mp4"], "video")]
 )
-def test_media_that_the_model_never_sees_get_a_warning(load, caplog, column, cell, kind):
-    load([{"prompt": "What is in a.png", "note": "a.txt", column: cell}])
-
-    assert f"never sees the column '{column}'. Set data.{kind}_key" in caplog.text
-    assert caplog.text.count("never sees") == 1
+def test_media_that_the_model_would_never_see_are_refused(load, column, cell, kind):
+    with pytest.raises(UserError, match=f"the column '{column}' would be ignored.*data.{kind}_key") as raised:
+        load([{"prompt": "What is in a.png", "note": "a.txt", column: cell}])
+    assert str(raised.value).count("would be ignored") == 1
 
 
 def test_a_text_model_refuses_media_and_reads_html_as_text(load):

@@ -212,8 +212,9 @@ def test_folders_splits_and_slices(load):
     }.items():
         write_answers(f"set/{name}.jsonl", letters)
     write_answers("plain/1.jsonl", "p"), write_answers("plain/2.jsonl", "q"), write_answers("only/test.jsonl", "t")
-    expected = {"set": "abcd", "set@validation": "v", "set/@val": "v", "set@testmini": "m", "plain": "pq", "only": "t"}
+    expected = {"set": "abcd", "set@validation": "v", "set/@val": "v", "set@testmini": "m", "plain": "pq"}
     expected |= {
+        "only@test": "t",
         "set@train[:3]": "abc",
         "set@train[-25%:]": "d",
         "plain/1.jsonl@train": "p",
@@ -259,5 +260,5 @@ def test_a_hub_id_with_subset_and_split(load, monkeypatch, tmp_path, suffix):
     task = load("org/set:hard@test")[0]
 
     assert (task.answer, task.location.rsplit(" ", 2)[0]) == ("007", "org/set:hard@test")
-    with pytest.raises(UserError, match=r"org/set is not a local path.*Unknown split"):
+    with pytest.raises(UserError, match=r"org/set has no split to train on.*add @test"):
         load("org/set:hard")

@@ -74,17 +74,17 @@ def test_a_file_belongs_to_one_split(path, split):
 
 
 def test_a_hub_datasets_default_split():
-    assert [default_split(names, True) for names in (["train", "test"], ["test", "dev"], ["train"])] == [
-        "test",
-        "dev",
-        "train",
-    ]
-    assert default_split(["train", "test"], False) == "train"
+    assert [default_split("set", names, True) for names in (["train", "test"], ["test", "dev"])] == ["test", "dev"]
+    assert default_split("set", ["train", "test"], False) == "train"
+    with pytest.raises(UserError, match="no split to validate on"):
+        default_split("set", ["train"], True)
 
 
-def test_training_on_a_lone_test_split_is_announced(load, caplog):
+def test_a_lone_test_split_is_trained_on_only_by_name(load):
     tables("test")
-    assert len(load("set")) == 2 and "holds only a test split, and the run trains on it" in warnings(caplog)
+    with pytest.raises(UserError, match="add @test"):
+        load("set")
+    assert len(load("set@test")) == 2
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_media_path_with_two_meanings(load_all, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llama"])
 @pytest.mark.parametrize("form", ["struct", "bytes", "list", "uri", "clip"])
-def test_embedded_media_that_the_model_never_sees(load, caplog, form, family):
+def test_embedded_media_that_the_model_never_sees(load, form, family):
     data = png(noise(8, 8))
     cell = {
         "struct": {"bytes": data, "path": None},
@@ -127,8 +127,9 @@ def test_embedded_media_that_the_model_never_sees(load, caplog, form, family):
         "clip": write_clip(Path("a.mp4"), 2).read_bytes(),
     }[form]
     pq.write_table(pa.Table.from_pylist([{"prompt": "?", "answer": "a", "img": cell, "hash": b"1234"}]), "t.parquet")
-    load("t.parquet", family=family)
-    assert warnings(caplog).count("never sees") == 1 and "never sees the column 'img'" in caplog.text
+    with pytest.raises(UserError, match="the column 'img' would be ignored") as raised:
+        load("t.parquet", family=family)
+    assert "'hash'" not in str(raised.value)
 
 
 def test_stray_quotes_do_not_swallow_rows(load, caplog):

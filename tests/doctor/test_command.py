@@ -7,7 +7,7 @@ import pytest
 from tests.support.ray_nodes import two_ray_nodes
 from tests.support.runs import MIXED_ROWS, ROOT, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
 
 DOCTOR = ("-c", "import sys; from easyr1.cli.main import main; sys.exit(main(['doctor', *sys.argv[1:]]))")
 # Python imports this module at start-up, in Ray's workers too. It breaks rank 1's all-to-all.
@@ -47,7 +47,7 @@ def test_a_hang_names_its_rank(project, tmp_path):
     folder = project()
     (tmp_path / "sitecustomize.py").write_text(FAULT)
     environment = {"PYTHONPATH": f"{ROOT}:{tmp_path}"}
-    process = folder.start("trainer.n_gpus_per_node=2", "--timeout=15", program=DOCTOR, env=environment)
+    process = folder.start("trainer.n_gpus_per_node=2", "--timeout=15", program=DOCTOR, env=environment, cold=True)
     output = process.communicate()[0]
     assert process.returncode == 1 and "failed   collectives for the learners" in output, output
     assert "rank 1 does not answer" in output and "rank 0 does not answer" not in output

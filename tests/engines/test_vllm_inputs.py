@@ -1,5 +1,7 @@
 """What vLLM is given. These need no vLLM: `tests/vllm/` runs the real one."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -82,7 +84,8 @@ EIGHT_GPUS = ["trainer.n_gpus_per_node=8", "data.rollout_batch_size=512", "worke
     ],
 )
 def test_an_engine_is_sized_for_its_part_of_a_step(tiny_model, settings, responses, largest_graph):
-    config = config_for(tiny_model("llama"), "worker.rollout.name=vllm", *EIGHT_GPUS, *settings)
+    with mock.patch("importlib.util.find_spec", return_value=True):  # as if vLLM were installed
+        config = config_for(tiny_model("llama"), "worker.rollout.name=vllm", *EIGHT_GPUS, *settings)
     arguments = engine_arguments(config, load_prompt_format(config))
     assert arguments["max_num_seqs"] == responses
     assert arguments.get("compilation_config", {}).get("max_cudagraph_capture_size") == largest_graph

@@ -117,6 +117,7 @@ def test_mistakes(project, monkeypatch, options, message):
 
 @pytest.mark.slow
 @pytest.mark.extra
+@pytest.mark.usefixtures("shared_ray")
 def test_an_agent_on_two_workers_without_the_training_data(project):
     folder = project()
     settings = [*SETTINGS, *agent_settings(folder, WORKFLOW)]

@@ -111,7 +111,7 @@ def test_the_aligned_tower(fast, plain, compiled, monkeypatch, record_property):
 
 @pytest.mark.extra
 def test_a_frozen_tower_in_batches(model, monkeypatch, record_property):
-    tower = learner_on_gpu(model, EAGER, f"{ACTOR}model={{freeze_vision_tower: true, vision_cache_gb: 0}}").actor.tower
+    tower = learner_on_gpu(model, EAGER, f"{ACTOR}model={{freeze_vision_tower: true, vision_cache_gb: 0}}").policy.tower
     config, side = config_for(model, *BASE), sized(336, 56)
     spans = [
         tower.whole(trunk.prompt.media[0]) for trunk in full_trunks(config, tower.packed_model.format, 32, 1, side)
@@ -164,7 +164,7 @@ def test_other_families_compile(tiny_model, family):
         pytest.importorskip("num2words")
     learners = [learner_on_gpu(tiny_model(family), *each) for each in ([], [EAGER])]
     ours, expected = (gradients_of(each, mixed_trunks(each.policy.format)) for each in learners)
-    assert learners[0].actor.layers.compiled and learners[0].actor.blocks.compiled
+    assert learners[0].policy.layers.compiled and learners[0].policy.blocks.compiled
     assert (ours[0] - expected[0]).abs().mean() < 0.03 and relative_error(ours[1], expected[1]) < 0.15
 
 
@@ -187,4 +187,4 @@ def test_memory_that_cannot_be_pinned_leaves_cuda_usable(caplog):
     buffer = torch.empty(2**20, dtype=torch.uint8)
     assert offload._pin(buffer) and not offload._pin(buffer)  # not twice
     offload._unpin(buffer)
-    assert "goes on without pinned offloading" in caplog.text and torch.ones(3, device=CUDA).sum().item() == 3
+    assert "continues without pinned offloading" in caplog.text and torch.ones(3, device=CUDA).sum().item() == 3

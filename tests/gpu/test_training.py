@@ -136,18 +136,20 @@ def two_gpus():
 def test_two_gpus_under_ray(project, two_gpus):
     folder = project("qwen3_vl", rows=MIXED_ROWS, frame_lists=True)
     settings = [*ON_GPU, *OFFLOAD, EACH_STEP, "trainer.n_gpus_per_node=2", f"trainer.max_steps={sized(4, 2)}"]
-    run = folder.command(*settings, env=COMMAND_ENV)
+    run = folder.command(*settings, env=COMMAND_ENV, cold=True)
     assert max(run.series("rollout/logprob_gap_mean")) < 0.05
 
 
 def test_an_engine_with_a_gpu_of_its_own(project, two_gpus):
-    run = project().command(*ON_GPU, "trainer.n_gpus_per_node=2", "worker.hybrid_engine=false", env=COMMAND_ENV)
+    run = project().command(
+        *ON_GPU, "trainer.n_gpus_per_node=2", "worker.hybrid_engine=false", env=COMMAND_ENV, cold=True
+    )
     assert len(gaps := run.series("rollout/logprob_gap_mean")) == 2 and max(gaps) < 0.05
 
 
 def test_the_doctor(project, two_gpus, tmp_path):
     settings = [*ON_GPU, *OFFLOAD, "trainer.n_gpus_per_node=2", "--json", str(tmp_path / "report.json")]
-    project("qwen2_5_vl").command(*settings, program=DOCTOR, env=COMMAND_ENV)
+    project("qwen2_5_vl").command(*settings, program=DOCTOR, env=COMMAND_ENV, cold=True)
     findings = json.loads((tmp_path / "report.json").read_text())["findings"]
     passed = {each["check"] for each in findings if each["status"] == "passed"}
     assert passed > {"driver", "GPU memory", "collectives for the learners", "pinned offloading", "resume"}

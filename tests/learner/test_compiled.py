@@ -155,7 +155,7 @@ def test_layers_that_fail_their_check_run_eagerly(tiny_model, monkeypatch, caplo
 def test_a_wrong_gradient_fails_the_check_too(tiny_model, monkeypatch, caplog):
     backward = varlen._attention_backward
     monkeypatch.setattr(varlen, "_attention_backward", lambda upstream, *rest: backward(2 * upstream, *rest))
-    assert not learner_for(tiny_model("llama"), COMPILE, KEEP_ALL).actor.layers.compiled
+    assert not learner_for(tiny_model("llama"), COMPILE, KEEP_ALL).policy.layers.compiled
     assert "differ from" in caplog.text
 
 

@@ -45,13 +45,13 @@ def check(folder, *overrides):
 @pytest.mark.parametrize("tower", [[], [FREEZE]], ids=["trainable", "frozen"])
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_vision_models_equal_transformers(tiny_model, family, tower, budget):
-    assert check(tiny_model(family), *tower, f"worker.actor.max_tokens_per_pack={budget}").actor.tower
+    assert check(tiny_model(family), *tower, f"worker.actor.max_tokens_per_pack={budget}").policy.tower
 
 
 @pytest.mark.parametrize("budget", [1, 80, 10_000])
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_text_models_equal_transformers(tiny_model, family, budget):
-    assert check(tiny_model(family), f"worker.actor.max_tokens_per_pack={budget}").actor.tower
+    assert check(tiny_model(family), f"worker.actor.max_tokens_per_pack={budget}").policy.tower
 
 
 def test_without_checkpointing(tiny_model):
@@ -60,12 +60,12 @@ def test_without_checkpointing(tiny_model):
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm", "llama"])
 def test_the_plain_path_equals_transformers(tiny_model, family):
-    assert check(tiny_model(family), "worker.actor.padding_free=false").actor.tower is None
+    assert check(tiny_model(family), "worker.actor.padding_free=false").policy.tower is None
 
 
 @pytest.mark.parametrize("overrides", [["gemma2"], ["llava"], ["llava", FREEZE]])
 def test_a_model_without_an_adapter_takes_the_plain_path(tiny_model, overrides):
-    assert check(tiny_model(overrides[0]), *overrides[1:]).actor.tower is None
+    assert check(tiny_model(overrides[0]), *overrides[1:]).policy.tower is None
 
 
 def test_dropout_is_off(tiny_model):
@@ -105,9 +105,8 @@ def test_a_group_runs_its_prompt_and_its_image_once(tiny_model):
 
 
 def test_a_frozen_tower_runs_once_for_every_pass_and_model(tiny_model):
-    learner = learner_for(
-        tiny_model("qwen2_5_vl"), FREEZE, "algorithm.disable_kl=false", "worker.actor.max_tokens_per_pack=1"
-    )
+    kl_in_reward = "algorithm={disable_kl: false, use_kl_loss: false}"
+    learner = learner_for(tiny_model("qwen2_5_vl"), FREEZE, kl_in_reward, "worker.actor.max_tokens_per_pack=1")
     trunks = mixed_trunks(learner.policy.format, [["image"], ["video", "image"]])
     passes, _ = count_work(learner)
     learner.reference.model.model.visual.register_forward_pre_hook(lambda *_: passes.append("reference"))

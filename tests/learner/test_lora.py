@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from easyr1.engines.registry import load_prompt_format
+from easyr1.engines.registry import load_prompt_format, merged_modules, warn_of_merging
 from easyr1.learner.ranks import Ranks
 from easyr1.messages import UserError
 from easyr1.records import MiniBatch
@@ -24,7 +24,7 @@ LORA = ["worker.actor.model.lora.rank=4", "worker.actor.model.lora.alpha=12"]
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl_moe", "smolvlm", "llama"])
 def test_the_actor_is_the_merged_model_and_the_reference_is_the_base(tiny_model, family):
-    learner = learner_for(tiny_model(family), *LORA, "algorithm.disable_kl=false")
+    learner = learner_for(tiny_model(family), *LORA, "algorithm={disable_kl: false, use_kl_loss: false}")
     trunks = mixed_trunks(learner.policy.format, [["image"], ["video"]], lengths=[6])
     base = log_probs_of(learner.compute_log_probs(trunks, "actor"))
     learner.update(MiniBatch.of(trunks), lr=3e-3)
@@ -72,9 +72,11 @@ def test_adapters_that_vllm_cannot_take_are_merged_with_one_warning(tiny_model, 
     with mock.patch("importlib.util.find_spec", return_value=True):  # as if vLLM were installed
         config = config_for(tiny_model(family), *settings)
     learner = grpo_learner(config, load_prompt_format(config), Ranks(CPU))
+    merged = merged_modules(config, learner.policy.format.model_config, learner.weights.parameters)
     for _ in range(2):
-        sent = [(name, tensor.shape, tensor.dtype) for name, tensor in learner.stream_weights(torch.bfloat16)]
-    assert sent == learner.weight_specs(torch.bfloat16)
+        warn_of_merging(config, merged)
+        sent = [(name, tensor.shape, tensor.dtype) for name, tensor in learner.stream_weights(torch.bfloat16, merged)]
+    assert sent == learner.weight_specs(torch.bfloat16, merged)
     adapters = [name for name, *_ in sent if ".lora_B." in name]
     assert len(adapters) == kept and all("text_model" in name for name in adapters)
     assert caplog.text.count(reason) == 1

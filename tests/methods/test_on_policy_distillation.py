@@ -107,5 +107,6 @@ def test_check_counts_a_teacher_that_is_offloaded_in_its_own_pass_only(project, 
     for offloaded in ("false", "true"):
         offloading = [f"worker.teacher.offload.offload_params={offloaded}", "worker.offload_interval=step"]
         assert main(["check", f"config={folder.config}", *settings(teacher), *offloading, "--gpu", "H100"]) == 0
-        phases.append([line.split()[0] for line in capsys.readouterr().out.splitlines() if "teacher 1.7" in line])
+        lines = capsys.readouterr().out.splitlines()
+        phases.append([line.split()[0] for line in lines if "teacher 1.7" in line or "weights 1.7" in line])
     assert {"generation", "update", "teacher's"} <= set(phases[0]) and phases[1] == ["teacher's"]

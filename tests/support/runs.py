@@ -16,6 +16,7 @@ from PIL import Image
 
 import easyr1
 from easyr1.checkpoint import manifest, tensors
+from tests.support import preloaded
 
 ROOT = Path(__file__).parents[2]
 REWARD = '''
@@ -89,11 +90,15 @@ class Project:
         easyr1.train(self.config, [f"trainer.save_checkpoint_path={self.folder / name}", *overrides])
         return self.run(name)
 
-    def start(self, *overrides, name="run", env=None, program=("-m", "easyr1.main")):
+    def start(self, *overrides, name="run", env=None, program=("-m", "easyr1.main"), cold=False):
+        """Start the command. With `cold`, it has real interpreters and not forks, and no shared Ray cluster."""
         arguments = [f"config={self.config}", f"trainer.save_checkpoint_path={self.folder / name}", *overrides]
-        env = {**os.environ, "PYTHONPATH": str(ROOT), "EASYR1_TEST_TAG": self.tag, **(env or {})}
+        left_out = (preloaded.RAY_JOB_CONFIG, "RAY_ADDRESS") if cold else ()
+        inherited = {name: value for name, value in os.environ.items() if name not in left_out}
+        env = {**inherited, "PYTHONPATH": str(ROOT), "EASYR1_TEST_TAG": self.tag, **(env or {})}
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-        return subprocess.Popen([sys.executable, *program, *arguments], cwd=self.folder, env=env, **options)
+        python = [sys.executable] if cold else preloaded.python()
+        return subprocess.Popen([*python, *program, *arguments], cwd=self.folder, env=env, **options)
 
     def command(self, *overrides, name="run", **options):
         process = self.start(*overrides, name=name, **options)

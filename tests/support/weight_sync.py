@@ -29,7 +29,7 @@ def bucket_lengths():
 
 
 def one_by_one(learner, dtype, merges):
-    """The padded path: DTensor gathers each tensor in fp32, and the casts come last."""
+    """The plain way: DTensor gathers each tensor in fp32, and the casts come last."""
     whole = {}
     for name, parameter in learner.weights.parameters.items():
         tensor = parameter.detach().float()

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import transformers
 from easyr1.engines.registry import load_prompt_format
 from easyr1.engines.vllm.startup import start_vllm
 from easyr1.messages import UserError
+from tests.support import preloaded
 from tests.support.marks import extra
 from tests.support.prompts import config_for
 from tests.support.runs import ROOT
@@ -26,7 +26,7 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM's CPU build lets no imag
 
 def follow(folder, dtype, *overrides):
     dtypes = [f"worker.rollout.dtype={dtype}", f"worker.actor.fsdp.mp_param_dtype={dtype}"]
-    command = [sys.executable, "-m", "tests.vllm.follow_the_actor", folder, *dtypes, *overrides]
+    command = [*preloaded.python(), "-m", "tests.vllm.follow_the_actor", folder, *dtypes, *overrides]
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-6000:]
     return json.loads(process.stdout.splitlines()[-1])

@@ -10,7 +10,7 @@ from tests.support.agents import WORKFLOW, agent_settings
 from tests.support.passes import KEEPS_40_PERCENT, SIZES, longest_responses, stopping_early
 from tests.support.runs import MIXED_ROWS, ROOT, Project
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("shared_ray")]
 
 VLLM = ["worker.rollout.name=vllm", "data.max_prompt_length=600", "trainer.max_steps=3"]
 FP32 = ["worker.rollout.dtype=fp32", "worker.actor.fsdp.mp_param_dtype=fp32"]
@@ -116,7 +116,7 @@ def test_a_workflow_on_the_plain_openai_client(project, separate):
 
 def test_a_healthy_bf16_run_is_not_stopped(project):
     run = project("qwen2_5_vl", rows=MIXED_ROWS).command(
-        *VLLM, *BF16, "worker.rollout.top_p=0.95", "trainer.max_steps=5"
+        *VLLM, *BF16, "worker.rollout.top_p=0.95", "trainer.max_steps=5", cold=True
     )
     assert 0 < np.mean(run.series("rollout/logprob_gap_mean")) < 0.05
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 import torch
+from packaging.version import Version
 
 from easyr1.config.checks import longest_response
 from easyr1.config.engine_kwargs import KEY, max_num_seqs
@@ -191,10 +192,13 @@ def start_vllm(config: Config, prompt_format: PromptFormat) -> Any:
         if not engine_kwargs:
             raise
         raise UserError(f"vLLM does not start with {KEY}={engine_kwargs}. Correct or remove them: {error}") from error
-    if config.worker.hybrid_engine and llm.llm_engine.model_config.using_transformers_backend():
+    # For a family without code of its own, vLLM patches transformers' classes. Only from 0.36 on can others use them.
+    patches_classes = llm.llm_engine.model_config.using_transformers_backend()
+    if config.worker.hybrid_engine and patches_classes and Version(vllm.__version__).release < (0, 36):
+        llm.llm_engine.engine_core.shutdown()
         raise UserError(
-            f"vLLM has no code of its own for {prompt_format.model_config.model_type}. It patches transformers' "
-            "classes instead, and the learner beside it could not use them. Set worker.rollout.name=transformers."
+            f"vLLM {vllm.__version__} has no code of its own for {prompt_format.model_config.model_type}, and cannot "
+            "run it beside the learner. Install vLLM 0.36, or set worker.rollout.name=transformers."
         )
     return llm
 
