@@ -1,5 +1,5 @@
 # For rented GPUs. docs/scaling.md shows how to build and run it.
-ARG VLLM_VERSION=0.32.0
+ARG VLLM_VERSION=0.36.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}
 
 # The base has CUDA 13, and so needs driver 580 or later. It brings Python with its headers, uv, nvcc, and through nvcc
@@ -24,6 +24,7 @@ RUN case "${FLASH_ATTN}" in \
 WORKDIR /workspace/easyr1
 COPY . .
 RUN uv pip install --system --no-cache --compile-bytecode --constraint requirements/vllm-constraints.txt \
+    --constraint requirements/vllm-newest.txt \
     --editable ".[vllm,fla,s3,rewards,tensorboard]" pytest-timeout
 
 # Models, datasets and compiled kernels, and the runs.

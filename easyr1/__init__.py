@@ -7,7 +7,7 @@ from typing import Any
 from easyr1.messages import UserError
 
 __all__ = ["UserError", "evaluate", "train"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def train(config: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Path:

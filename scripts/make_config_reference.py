@@ -31,6 +31,8 @@ Each key below is followed by its default, unless it is unset. A mark in bracket
 [what changing it means on resume](checkpoints.md#changed-settings).
 
 ## The keys that most runs set
+
+The sections after this one have all the other keys.
 """
 COMMON = {
     "data": "train_files val_files prompt_key answer_key image_key video_key format_prompt max_prompt_length "
@@ -85,7 +87,8 @@ def render() -> str:
         lines.append(f"\n## `{name}`\n")
         for earlier in dict.fromkeys(shared.values()):
             names = [key for key, section in shared.items() if section == earlier]
-            which = "The same keys as" if len(names) > 3 else f"{', '.join(f'`{key}`' for key in names)}: as in"
+            has_all = len(names) > 3 and {field.name for field, _ in by_section[earlier]} <= items.keys()
+            which = "The same keys as" if has_all else f"{', '.join(f'`{key}`' for key in names)}: as in"
             lines.append(f"{which} `{earlier}`.\n")
         lines += [item for key, item in items.items() if key not in shared and f"{name}.{key}" not in COMMON_KEYS]
         first_in = dict.fromkeys(items.values(), name) | first_in

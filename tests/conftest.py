@@ -39,6 +39,7 @@ def ray_cluster():
     """The environment that joins one cluster of four CPUs. Its workers are forked from a preloaded interpreter."""
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # a process reads its token only once
     daemons = {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    daemons["RAY_worker_niceness"] = "0"  # or other tests would starve the workers
     with ExitStack() as cluster:
         with mock.patch.dict(os.environ, daemons):
             address = cluster.enter_context(local_cluster(4, "127.0.0.1"))

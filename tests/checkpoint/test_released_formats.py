@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import easyr1
+from easyr1.checkpoint.manifest import read_manifest
 from easyr1.cli.main import main
 from easyr1.tracking.rollout_dump import read_rollouts
 from tests.support import oracle
@@ -50,6 +51,25 @@ def test_rollouts_of_version_2_open_with_their_failures(capsys):
     assert [(len(group.inputs), len(group.failed)) for group in read_rollouts(folder)] == [(1, 1), (2, 0)]
     reward = f"worker.reward.reward_function={ROOT}/reward_functions/exact_match.py:compute_score"
     assert main(["score", str(folder), reward]) == 0 and "1 could not be scored in the run" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_part_of_the_state_resumes_into_the_steps_that_were_logged(version, tmp_path, monkeypatch, caplog):
+    """`mixture_lora_*` has a mixture, paused responses, filtering, an estimator's state, adaptive KL and a best score.
+
+    It ran for four steps on `format_1`'s model, and the checkpoint of step 2 is left.
+    """
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / f"mixture_lora_{version}", tmp_path / "copy")
+    shutil.copytree(ROOT / "tests" / "fixtures" / "format_1", folder, dirs_exist_ok=True, ignore=lambda *_: OWN_FILES)
+    monkeypatch.chdir(folder)
+    run = RunFiles(folder / "run")
+    assert read_manifest(run.folder / "global_step_2")["format_version"] == version
+    logged = run.untimed_log
+    easyr1.train("config.yaml")
+    assert "Resuming from step 2" in caplog.text and "changed" not in caplog.text
+    for ours, theirs in zip(run.log, logged, strict=True):
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    assert main(["report", "run"]) == 0
 
 
 @pytest.fixture

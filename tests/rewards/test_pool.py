@@ -219,12 +219,12 @@ def test_the_config_overrides_the_scripts_type_and_edits_to_an_input_stay_in_it(
 
 def test_a_script_has_a_plain_process_of_its_own(start_pool, tmp_path, monkeypatch, capfd):
     (tmp_path / "random.py").write_text("raise RuntimeError('hides the standard library')")
-    (tmp_path / "code.py").write_text("def run_tests(): return 1")  # the standard `code` lacks this name
+    (tmp_path / "judging.py").write_text("def run_tests(): return 1")
     (tmp_path / "tqdm.py").write_text("BONUS = 2")
     monkeypatch.chdir(tmp_path)
     source = """
         import math, multiprocessing, os, random, signal, sys
-        from code import run_tests
+        from judging import run_tests
 
         def root(x):
             return math.sqrt(x)

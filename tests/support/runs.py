@@ -210,3 +210,10 @@ def as_version_1(checkpoint, edit=lambda state: None):
         del content["state"]["settings"][name]
     edit(content["state"])
     manifest._write(checkpoint, content | {"format_version": 1})
+
+
+def remove_exports(run):
+    """So that pruning may take these checkpoints. It leaves one that holds a run's result."""
+    for weights in run.folder.glob("global_step_*/actor/huggingface/*.safetensors"):
+        weights.unlink()
+    return run

@@ -17,9 +17,9 @@ def failures(caplog):
     return [message for message in caplog.messages if "logger failed" in message or "could not start" in message]
 
 
-def interrupted_run(folder, name):
+def interrupted_run(folder, name, **keys):
     """Steps 1 to 3, an error, then steps 3 and 4 from the checkpoint of step 2. The second try logs other values."""
-    keys = {"logger": [name], "val_generations_to_log": 1, "project_name": "my project"}
+    keys |= {"logger": [name], "val_generations_to_log": 1, "project_name": "my project"}
     with pytest.raises(RuntimeError, match="preempted"), tracker(folder, **keys) as run:
         for step in (1, 2):
             run.log(step, {"reward/overall": step, "val/pass@2": 0.5, "actor/grad_norm": float("nan")})
@@ -120,7 +120,7 @@ def test_wandb_does_not_get_a_credential_from_the_command_line(tmp_path, monkeyp
 
 
 def test_wandb_without_a_key_goes_offline_and_logs_a_table_with_images(tmp_path, wandb_server, caplog, capfd):
-    run_id = interrupted_run(tmp_path, "wandb")["id"]
+    run_id = interrupted_run(tmp_path, "wandb", log_images=True)["id"]
     assert capfd.readouterr() == ("", "") and not failures(caplog) and caplog.text.count("logs offline") == 1
     assert wandb_server.requests == 0
     parts = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))

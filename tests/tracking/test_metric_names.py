@@ -18,7 +18,7 @@ def test_the_documented_names_are_the_logged_ones(project):
     folder = project()
     common = ["trainer.max_steps=1", "algorithm.disable_kl=false", "data.val_files=val.jsonl"]
     extras = ["algorithm.use_kl_loss=true", "algorithm.importance_correction=true", "algorithm.online_filtering=true"]
-    runs = [folder.train(*common), folder.train(*common, *extras, name="other")]
+    runs = [folder.train(*common, "algorithm.use_kl_loss=false"), folder.train(*common, *extras, name="other")]
     logged = {name for run in runs for line in run.log for name in line} - {"step"}
 
     page = (ROOT / "docs/metrics.md").read_text()

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,9 +15,8 @@ from easyr1.methods.grpo import Grpo
 from easyr1.methods.webrl.method import WebRl
 from easyr1.training import loop
 from easyr1.training.interrupts import Interrupted
-from easyr1.training.settings import Settings, differences
 from tests.checkpoint.support import contents
-from tests.support.runs import REWARD, Project, as_version_1, assert_identical
+from tests.support.runs import REWARD, Project, as_version_1, assert_identical, remove_exports
 
 VALIDATED = ["data.val_files=val.jsonl", "trainer.val_before_train=false", "trainer.val_freq=1", "trainer.save_freq=1"]
 BY_STEP = "def score(items): return [{}.get(x['step'], 0) + i % 2 for i, x in enumerate(items)]"
@@ -112,9 +110,9 @@ def test_a_cut_export_and_a_stale_tracker_are_repaired(again, finished):
 
 def test_with_another_reward_the_best_starts_again_and_the_old_one_stays(project):
     folder, settings = project(reward=BY_STEP.format({1: 9})), [*VALIDATED, "trainer.save_limit=1"]
-    assert folder.train(*settings).steps == [1, 2]
+    assert remove_exports(folder.train(*settings)).steps == [1, 2]
     (folder.folder / "reward.py").write_text(BY_STEP.format({3: 2}))
-    folder.train(*settings, "trainer.max_steps=4")
+    remove_exports(folder.train(*settings, "trainer.max_steps=4"))
     run = folder.train(*settings, "trainer.max_steps=5")
     assert run.steps == [1, 3, 5] and read(run, "checkpoint_tracker.json")["best_global_step"] == 3
 
@@ -135,12 +133,12 @@ def test_settings_that_change_what_the_tensors_mean_are_refused(project, version
                 folder.train(f"{model}lora.rank=4", model + change, *how)
 
 
-def test_a_key_that_the_checkpoint_does_not_know_had_its_default():
-    recorded = Settings.recorded_in(SimpleNamespace(state={"settings": {"values": {}, "contents": {}}}))
-    now = Settings(recorded.values | {"algorithm.skip_tied.enable": True}, {})
-    assert [str(change) for change in differences(recorded, now, False)] == [
-        "algorithm.skip_tied.enable: false -> true"
-    ]
+def test_a_key_that_an_old_checkpoint_does_not_know_had_its_default(project):
+    folder = project()
+    checkpoint = folder.train().folder / "global_step_2"
+    as_version_1(checkpoint, lambda state: state["settings"]["values"].pop("algorithm.skip_tied.enable"))
+    with pytest.raises(UserError, match=r"algorithm\.skip_tied\.enable: false -> true"):
+        folder.train("algorithm.skip_tied.enable=true")
 
 
 def test_no_stored_adapter_is_dropped(project):
@@ -225,9 +223,10 @@ def test_rows_that_become_usable(project, caplog):
     table, skip = folder.folder / "train.jsonl", "data.on_bad_row=skip"
     whole = table.read_text()
     table.write_text(whole.replace('"answer": "0"', '"answer": null'))
-    checkpoint = folder.train(skip, "data.max_prompt_length=40").folder / "global_step_2"
+    short = ["data.max_prompt_length=40", "data.max_overlong_share=1"]
+    checkpoint = folder.train(skip, *short).folder / "global_step_2"
     table.write_text(whole)
-    same = [f"trainer.save_checkpoint_path={checkpoint.parent}", "data.max_prompt_length=40", "trainer.max_steps=3"]
+    same = [f"trainer.save_checkpoint_path={checkpoint.parent}", *short, "trainer.max_steps=3"]
     assert main(["check", f"config={folder.config}", *same]) == 0 and "1 rows that were invalid" in caplog.text
     with pytest.raises(UserError, match=r"(?s)different data.*data\.max_prompt_length: 40 -> 512"):
         folder.train("trainer.max_steps=3")
@@ -251,7 +250,8 @@ def test_a_change_to_an_old_run_outlasts_a_stop_before_its_next_save(again, monk
         with pytest.raises(Interrupted):
             train(*changed)
     [resume] = read(train(*changed), "experiment_inputs.json")["settings_history"]
-    assert {*resume["changes"]} == {"trainer.max_steps", "worker.actor.model.override_config"}
+    new_default = "data.control_tokens_as_text"
+    assert {*resume["changes"]} == {"trainer.max_steps", "worker.actor.model.override_config", new_default}
 
 
 @pytest.mark.parametrize("name", ["run", "another"])

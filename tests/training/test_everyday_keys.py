@@ -85,9 +85,10 @@ def test_early_stopping_exports_the_best_by_the_chosen_metric_and_stays_stopped(
     folder = project(reward="SCORES = [0, 5, 3, 4, 3, 1, 9, 9]\n" + BY_STEP)
     settings = ["trainer={best_metric: val/own_reward, best_mode: min, val_freq: 1, max_steps: 7, save_limit: 1}"]
     settings += ["data.val_files=val.jsonl", f"trainer.save_checkpoint_path={folder.folder / 'run'}"]
-    for patience, best, last in ((2, 2, 4), (2, 2, 4), (3, 5, 7)):
+    # Step 2 stays to the end, since it holds the first result.
+    for patience, best, kept in ((2, 2, [2, 4]), (2, 2, [2, 4]), (3, 5, [2, 5, 7])):
         model = easyr1.train(folder.config, [*settings, f"trainer.early_stopping_patience={patience}"])
-        assert model.parents[1].name == f"global_step_{best}" and folder.run("run").steps == [best, last]
+        assert model.parents[1].name == f"global_step_{best}" and folder.run("run").steps == kept
     assert "Stopped early: val/own_reward was best at step 2 (3)" in caplog.text
     with pytest.raises(UserError, match=r"gave no 'val/onw'.* val/own_reward"):
         folder.train("trainer.best_metric=val/onw", "data.val_files=val.jsonl", name="other")

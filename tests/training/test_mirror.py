@@ -95,9 +95,10 @@ def test_a_fresh_machine_goes_on_as_an_unbroken_run(project, url):
     resumed = folder.train(*settings(url, 4), "trainer.save_limit=1")
     assert_identical(resumed, folder.train("trainer.max_steps=4", "trainer.save_freq=1", name="unbroken"))
     store = RemoteStore(url)
-    [last] = store.read_index().checkpoints
-    assert last.step == 4 and "actor/huggingface/model.safetensors" in last.files
-    assert {path.split("/")[-2] for path in store.files.glob(f"{store.root}/*/checkpoint.json")} == {last.folder}
+    results = store.read_index().checkpoints  # each holds the model of a finished command, so pruning leaves it
+    assert [each.step for each in results if "actor/huggingface/model.safetensors" in each.files] == [2, 4]
+    stored = {path.split("/")[-2] for path in store.files.glob(f"{store.root}/*/checkpoint.json")}
+    assert stored == {each.folder for each in results} and len(results) == 2
 
 
 def test_an_unfinished_upload_is_not_resumed_from_and_displaces_nothing(project, url, monkeypatch, caplog):
@@ -113,9 +114,9 @@ def test_an_unfinished_upload_is_not_resumed_from_and_displaces_nothing(project,
     with monkeypatch.context() as patch, pytest.raises(UserError, match="lacks its end"):
         patch.setattr(RemoteStore, "put", cut_off)
         folder.train(*settings(url, 2), "trainer.save_limit=1")
-    assert stored_steps(url) == [1] and "Training continues" in caplog.text and folder.run("run").steps == [2]
+    assert stored_steps(url) == [1] and "Training continues" in caplog.text and folder.run("run").steps == [1, 2]
     fresh = folder.train(*settings(url, 2), "trainer.save_limit=1", name="fresh")
-    assert "Resuming from step 1" in caplog.text and stored_steps(url) == [2]
+    assert "Resuming from step 1" in caplog.text and stored_steps(url) == [1, 2]
     assert_identical(fresh, folder.run("run"))
 
 

@@ -22,6 +22,7 @@ def score(items):
 ACTOR = "worker.actor."
 BASE = ["data.shuffle=false", "data.max_response_length=12", f"{ACTOR}global_batch_size=2", f"{ACTOR}optim.lr=2e-3"]
 KL = ["algorithm.disable_kl=false", "algorithm.kl_coef=0.3"]
+KL_IN_REWARD = [*KL, "algorithm.use_kl_loss=false"]
 CORRECTED = ["algorithm={importance_correction: true, importance_cap: 1.02}", "worker.rollout.dtype=bf16"]
 CASES = {
     "plain, in several packs": (Recipe(), [f"{ACTOR}max_tokens_per_pack=70"]),
@@ -38,7 +39,10 @@ CASES = {
     "adaptive KL in the reward, with filtering": (
         Recipe(kl_in="reward", kl_coef=0.3, kl_target=0.1, keeps=(0.01, 0.99), temperature=1.3),
         [
-            *(*KL, "algorithm={kl_type: adaptive, kl_horizon: 20, online_filtering: true, filter_key: accuracy}"),
+            *(
+                *KL_IN_REWARD,
+                "algorithm={kl_type: adaptive, kl_horizon: 20, online_filtering: true, filter_key: accuracy}",
+            ),
             "worker.rollout.temperature=1.3",
         ],
     ),
@@ -53,7 +57,7 @@ CASES = {
     ),
     "the engine's log-probs as the old ones, also for KL in the reward": (
         Recipe(old_from_engine=True, kl_in="reward", kl_coef=0.3),
-        [*KL, "algorithm.old_log_probs=engine", "worker.rollout.dtype=bf16"],
+        [*KL_IN_REWARD, "algorithm.old_log_probs=engine", "worker.rollout.dtype=bf16"],
     ),
     "PPO, with a warm-up": (
         Recipe(gae=(0.9, 0.8), kl_in="reward", kl_coef=0.3, warmup_steps=2),

@@ -19,5 +19,5 @@ def test_nothing_paused_and_a_later_version(tmp_path):
     write_paused([], tmp_path)
     assert read_paused(tmp_path) == []
     np.savez(tmp_path / FILE, version=2)
-    with pytest.raises(UserError, match=r"version 2\. Upgrade"):
+    with pytest.raises(UserError, match=r"version 2.* Upgrade"):
         read_paused(tmp_path)
