@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from easyr1.messages import warn_fallback
@@ -71,7 +71,9 @@ def _call(layer: nn.Module, kwargs: dict[str, Any], *args: Any) -> Any:
         return type(layer).forward(layer, *args, **kwargs)
     shared = dict(kwargs[_SHARED_KEYS])
     output = type(layer).forward(layer, *args, **{**kwargs, _SHARED_KEYS: shared})
-    return output, {name: states for name, states in shared.items() if name not in kwargs[_SHARED_KEYS]}
+    stored = {name: states for name, states in shared.items() if name not in kwargs[_SHARED_KEYS]}
+    # A graph that returns a transposed view would assume that a pack never has as many tokens as there are heads.
+    return output, tree_map(Tensor.clone, stored) if torch.compiler.is_compiling() else stored
 
 
 def _plain(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -127,6 +127,9 @@ def test_embedded_media_that_the_model_never_sees(load, form, family):
         "clip": write_clip(Path("a.mp4"), 2).read_bytes(),
     }[form]
     pq.write_table(pa.Table.from_pylist([{"prompt": "?", "answer": "a", "img": cell, "hash": b"1234"}]), "t.parquet")
+    if family == "llama":  # a text model cannot be meant to see it, so it is the reward's
+        assert len(load("t.parquet", family=family)) == 1
+        return
     with pytest.raises(UserError, match="the column 'img' would be ignored") as raised:
         load("t.parquet", family=family)
     assert "'hash'" not in str(raised.value)

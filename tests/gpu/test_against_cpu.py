@@ -53,7 +53,7 @@ def assert_same_run(run, expected):
 def nothing_falls_back(caplog):
     """A fast path that fails its start-up check is switched off, and the results alone would not show it."""
     yield
-    assert not [each.message for each in caplog.get_records("call") if "goes on without" in each.message]
+    assert not [each.message for each in caplog.get_records("call") if "continues without" in each.message]
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def train(recipe, family, answers, folder, *overrides):
 
 
 def assert_trained_on_the_fast_paths(run, caplog):
-    assert "FlashAttention" in caplog.text and "goes on without" not in caplog.text and "Chosen for" in caplog.text
+    assert "FlashAttention" in caplog.text and "continues without" not in caplog.text and "Chosen for" in caplog.text
     assert min(run.series("reward/accuracy")) > 0 and min(run.series("actor/grad_norm")) > 0
     assert max(run.series("rollout/logprob_gap_mean")) < 0.05 and not any(run.series("actor/skipped_updates"))
     assert (run.folder / "global_step_2/actor/huggingface/model.safetensors").exists()

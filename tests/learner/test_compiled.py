@@ -76,7 +76,7 @@ def test_so_do_recurrent_layers_windows_and_shared_keys(tiny_model, family, capl
         trunks = mixed_trunks(learner.policy.format, mixes, lengths=[1] if seed < 2 else [2, 100], seed=seed)
         gradients_of(learner, trunks, MiniBatch.of(mixed_trunks(learner.policy.format)))
         learner.compute_log_probs(trunks, "actor")
-    assert graphs() == warm and learner.policy.layers.compiled and "goes on without" not in caplog.text
+    assert graphs() == warm and learner.policy.layers.compiled and "continues without" not in caplog.text
 
 
 @pytest.mark.extra
@@ -148,7 +148,7 @@ def test_layers_that_fail_their_check_run_eagerly(tiny_model, monkeypatch, caplo
     learner = learner_for(tiny_model("qwen2_5_vl"), COMPILE)
     assert_equals_transformers(learner, tiny_model("qwen2_5_vl"))
     [warning] = [record.message for record in caplog.records]
-    assert "goes on without compiled layers" in warning and cause in warning
+    assert "continues without compiled layers" in warning and cause in warning
     assert str(learner.fast_paths) == "Attention: SDPA. Compiled: nothing."
 
 
@@ -165,14 +165,14 @@ def test_a_graph_that_fails_to_build_later_runs_eagerly(tiny_model, monkeypatch,
     assert_equals_transformers(learner, tiny_model("llama"))
     trunks = mixed_trunks(learner.policy.format)
     assert learner.accumulate_gradients(MiniBatch.of(trunks)).compiled_layers == 0
-    assert caplog.text.count("goes on without compiled layers") == 1
+    assert caplog.text.count("continues without compiled layers") == 1
 
 
 def test_a_wrong_tower_gives_way_to_transformers_own(tmp_path, monkeypatch, caplog):
     folder = build("qwen2_5_vl", tmp_path, vision={"intermediate_size": 100})
     monkeypatch.setattr(alignment, "pad", lambda tensor, sides: torch.nn.functional.pad(tensor, sides, value=0.1))
     learner = learner_for(folder, COMPILE, KEEP_ALL)
-    assert "goes on without the fast vision tower" in caplog.text
+    assert "continues without the fast vision tower" in caplog.text
     assert learner.policy.layers.compiled and not learner.policy.blocks.compiled
     assert_equals_transformers(learner, folder)
 

@@ -91,5 +91,7 @@ def broadcast_to_two_engines(learner):
 
     with mock.patch.object(sender.group, "broadcast", side_effect=[None, RuntimeError("the engines are gone")]) as send:
         failures.append(sender.broadcast(rendezvous, specs))
-    plain = one_by_one(learner, sender.dtype, lambda _: True)  # its collectives pair up only if the ranks are in step
+    plain = one_by_one(
+        learner, sender.weights.dtype, lambda _: True
+    )  # its collectives pair up only if the ranks are in step
     return {"received": received, "one by one": plain, "failures": failures, "broadcasts when failing": send.call_count}

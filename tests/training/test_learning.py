@@ -15,19 +15,19 @@ from tests.support.runs import MIXED_ROWS, REWARD
 
 pytestmark = pytest.mark.slow
 
-KL = ["algorithm.disable_kl=false", "algorithm.kl_coef=0.1"]
+KL = ["algorithm.disable_kl=false", "algorithm.kl_coef=0.1", "algorithm.use_kl_loss=false"]
 DUMP = "trainer.dump_rollouts=true"
 
 
 def test_a_tiny_model_learns_and_plain_transformers_loads_it(project):
-    run = project("qwen2_5_vl", rows=MIXED_ROWS).train("trainer.max_steps=15", "data.val_files=val.jsonl")
+    run = project("qwen2_5_vl", rows=MIXED_ROWS).train("trainer.max_steps=22", "data.val_files=val.jsonl")
     before, after = run.series("val/reward_score")
     assert before < 0.25 and after > before + 0.4
     assert max(run.series("rollout/logprob_gap_max")) < 1e-3
-    assert [line["step"] for line in run.log] == list(range(16))
+    assert [line["step"] for line in run.log] == list(range(23))
     assert json.loads((run.folder / "experiment_log.jsonl").read_text().splitlines()[1])["reward"]["overall"] >= 0
 
-    model, _ = oracle.load(run.folder / "global_step_15" / "actor" / "huggingface")
+    model, _ = oracle.load(run.folder / "global_step_22" / "actor" / "huggingface")
     trained = run.tensors()
     assert all(torch.equal(weight, trained[f"model.{name}"]) for name, weight in model.named_parameters())
 

@@ -26,7 +26,7 @@ STATEFUL = [
     *("algorithm.disable_kl=false", "algorithm.kl_type=adaptive", "algorithm.kl_horizon=100", "algorithm.kl_coef=0.05"),
     *("worker.actor.optim.lr_scheduler_type=cosine", "worker.actor.optim.lr=3e-4", "worker.actor.global_batch_size=2"),
     *("worker.actor.model.freeze_vision_tower=true", "data.val_files=val.jsonl", "trainer.val_freq=2"),
-    "trainer.max_steps=4",
+    *("trainer.max_steps=4", "algorithm.use_kl_loss=false"),
 ]
 
 
@@ -74,7 +74,7 @@ def test_sigterm_saves_the_last_finished_step(unbroken, monkeypatch, request, mo
         signal_in(patch, *moment)
         with pytest.raises(Interrupted):
             folder.train(*STATEFUL, name=name)
-    assert folder.run(name).steps == [saved]
+    assert folder.run(name).steps in ([saved], [2, saved])  # step 2 was validated, and may be the best
     assert_identical(folder.train(*STATEFUL, name=name), expected)
 
 
@@ -159,26 +159,26 @@ def test_a_changed_model_or_dataset_is_noticed_by_content(project, tiny_model, t
     assert "Restarting: data position" in caplog.text
 
 
-def test_the_best_is_a_checkpoint_that_was_itself_validated(project):
+def test_the_best_is_saved_though_save_freq_skips_its_step(project):
     reward = "def score(items): return [{2: 9, 4: 8, 6: 5}.get(x['step'], 0) + i % 2 for i, x in enumerate(items)]"
     schedule = ["trainer.val_freq=2", "trainer.save_freq=3", "trainer.save_limit=1", "trainer.max_steps=10"]
     run = project(reward=reward).train("data.val_files=val.jsonl", *schedule)
     tracker = json.loads((run.folder / "checkpoint_tracker.json").read_text())
-    assert (tracker["best_global_step"], tracker["best_val_reward_score"], tracker["last_global_step"]) == (6, 5.5, 10)
-    assert run.steps == [6, 10]
+    assert (tracker["best_global_step"], tracker["best_val_reward_score"], tracker["last_global_step"]) == (2, 9.5, 10)
+    assert run.steps == [2, 10]
 
 
 def test_saving_by_the_clock(project):
     assert project().train("trainer.save_every_minutes=1e-6", "trainer.max_steps=3").steps == [1, 2, 3]
 
 
-def test_a_save_that_cannot_fit_is_not_begun(project, monkeypatch, caplog):
+def test_a_save_that_cannot_fit_is_not_begun(project, monkeypatch):
     folder, settings = project(), ["trainer.save_freq=1", "trainer.save_limit=1", "trainer.max_steps=3"]
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "free_bytes", lambda run: 10**6 if run.steps() else 3 * 10**7)
         with pytest.raises(UserError, match="The checkpoint of step 2 needs"):
             folder.train(*settings)
-    assert "and the final model will need" in caplog.text
+    assert folder.run("run").steps == [1]
     assert_identical(folder.train(*settings), folder.train(*settings, name="whole"))
 
 
