@@ -58,6 +58,8 @@ class KnownColumns:
 
     def _cell(self, row: Row, column: str) -> Any:
         """The cell, or None if it is empty or the config says what it is for."""
+        if column not in row:  # a spreadsheet's headers often have capitals
+            column = next((name for name in (column.capitalize(), column.upper()) if name in row), column)
         cell = None if column in self._exempt else row.get(column)
         return cell if entries(cell) and not (isinstance(cell, dict) and not cell) else None
 

@@ -206,3 +206,10 @@ def test_no_split_stands_in_for_another_unasked(load_all, tmp_path):
             load_all(train_files=[train], val_files=val)
     meant = load_all(train_files=["held@test", "learnt"], val_files=["learnt@train", "plain", "held"])
     assert [len(tasks) for tasks in meant.by_name.values()] == [2, 1, 1, 1]
+
+
+@pytest.mark.parametrize("header", ["Prompt,System,Answer", "PROMPT,SYSTEM,ANSWER"])
+def test_a_spreadsheets_capitals_do_not_hide_the_system_column(load, header):
+    Path("rows.csv").write_text(f"{header}\nName a colour.,Answer in French.,Rouge\n")
+    assert [message["role"] for message in load("rows.csv")[0].messages] == ["system", "user"]
+    assert len(load("rows.csv", reward_only_columns=[header.split(",")[1]])[0].messages) == 1
