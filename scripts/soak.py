@@ -15,7 +15,8 @@ sys.path[1:1] = [str(Path(__file__).resolve().parents[1])]
 
 SETTINGS = [
     *("algorithm.adv_estimator=ema_grpo", "algorithm.online_filtering=true", "algorithm.filter_key=accuracy"),
-    *("algorithm.disable_kl=false", "algorithm.kl_type=adaptive", "worker.actor.optim.lr=2e-5"),
+    *("algorithm.disable_kl=false", "algorithm.use_kl_loss=false", "algorithm.kl_type=adaptive"),
+    "worker.actor.optim.lr=2e-5",
     *("data.val_files=val.jsonl", "trainer.val_freq=4", "trainer.save_freq=1", "trainer.save_limit=1"),
 ]
 STEPS_PER_KILL = 5

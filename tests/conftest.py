@@ -4,6 +4,7 @@ import secrets
 import tempfile
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -23,6 +24,9 @@ with importing_torch():  # or every full collection in a test would scan them
     import transformers.modeling_layers  # noqa: F401
 
     import tests.support.tiny_models  # noqa: F401
+    from easyr1.models.compiling import keep_kernels_in
+
+keep_kernels_in(Path(__file__).parents[1] / ".kernel_cache")  # unlike the other caches, this one outlasts the tests
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -40,10 +40,7 @@ def connected(config: Config) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    # The calling program may have imported Ray already, which read these two variables at that time.
-    ray._config.initialize("")
-    if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # or it would look for the cluster outside loopback
+    _reread_variables()
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with ExitStack() as cleanup:
         try:
@@ -60,6 +57,19 @@ def connected(config: Config) -> Iterator[None]:
             if config.trainer.ray_timeline and ray.is_initialized():
                 ray.timeline(config.trainer.ray_timeline)
             ray.shutdown()
+
+
+def _reread_variables() -> None:
+    """Ray reads its variables when it is imported, and the calling program may have done that before we set them."""
+    import ray
+    from ray._private import ray_constants
+
+    ray._config.initialize("")
+    for constant, variable in {
+        "ENABLE_RAY_CLUSTER": "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "RAY_ENABLE_UV_RUN_RUNTIME_ENV",
+    }.items():
+        setattr(ray_constants, constant, ray_constants.env_bool(variable, getattr(ray_constants, constant)))
 
 
 def _join(config: Config) -> None:

@@ -1,5 +1,6 @@
 """torch.compile for functions whose inputs change in their number of tokens, and in no other size."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -57,6 +58,7 @@ def run_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
 @cache
 def _compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     _one_cpu_kernel_for_all_lengths()
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # on a CPU it would warn of no CUDA
     options = None if backend == "aot_eager" else _INDUCTOR
     return torch.compile(function, fullgraph=True, dynamic=False, backend=backend, options=options)
 

@@ -29,8 +29,7 @@ with connected(Config(trainer=TrainerConfig(device="cpu", n_gpus_per_node=1))):
 def started(tmp_path_factory):
     """Under `uv run`, which Ray knows by a parent's command line, and with a TMPDIR as long as a Slurm site's."""
     folder = tmp_path_factory.mktemp("driver")
-    temporary = folder / ("scratch-" * 6)
-    temporary.mkdir()
+    temporary = tmp_path_factory.mktemp("scratch-" * 6)  # outside the folder, or Ray could pack its own archive
     (folder / "uv").symlink_to("/bin/sh")
     (folder / "run").write_text(f"{shlex.join([sys.executable, '-c', DRIVER])}\nexit $?\n")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

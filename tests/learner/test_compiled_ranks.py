@@ -34,7 +34,8 @@ pytestmark = pytest.mark.slow
 
 TIMEOUT = timedelta(seconds=600)
 COMPILE = ["worker.actor.compile_layers=true", "worker.actor.model.checkpointed_layers=1"]
-LORA = ["worker.actor.model.lora.rank=2", "algorithm.disable_kl=false", "worker.actor.model.freeze_vision_tower=true"]
+LORA = ["worker.actor.model.lora.rank=2", "worker.actor.model.freeze_vision_tower=true"]
+LORA += ["algorithm={disable_kl: false, use_kl_loss: false}"]
 
 
 def rank_learner(folder, *overrides):
