@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from easyr1.cluster.services.weight_transfer import EngineWeights
 from easyr1.engines.protocol import Request, Sampling
 from easyr1.records import Branch, MiniBatch, Trunk
 from tests.support.prompts import gradients_of, log_probs_of, prompt_with
@@ -25,7 +26,7 @@ def finish(engine, requests=()):
 def assert_follows_a_small_update(engine, learner):
     """Train the adapter towards one token, with every entry of B at 1e-4, and follow that token's log-prob."""
     prompt = prompt_with(learner.policy.format, [], np.random.default_rng(0))
-    version = 0
+    as_synced, version = EngineWeights(learner.config, learner), 0
 
     def sampled(weights):
         nonlocal version
@@ -34,7 +35,7 @@ def assert_follows_a_small_update(engine, learner):
         [[sample]] = finish(engine, [Request(0, prompt, 1, 0, Sampling(1, temperature=0))]).values()
         return sample
 
-    start = sampled(learner.stream_weights(torch.bfloat16))
+    start = sampled(as_synced.stream())
     trunks = [Trunk(prompt, [Branch(start.ids, start.log_probs, np.ones(1, np.float32))])]
 
     def actor_log_prob():
@@ -55,7 +56,7 @@ def assert_follows_a_small_update(engine, learner):
     def merged_weights():
         """As an engine would get them if it took no adapters. The zeros are for one that keeps its last adapter."""
         yield from learner.weights.stream(torch.bfloat16)
-        for name, weight in learner.stream_weights(torch.bfloat16):
+        for name, weight in as_synced.stream():
             if ".lora_" in name:
                 yield name, torch.zeros_like(weight)
 
@@ -65,7 +66,7 @@ def assert_follows_a_small_update(engine, learner):
     for size in (0.05, 0.085):  # peft starts A within 0.088 of zero at this width
         step_to("lora_A", size)
         step_to("lora_B", 1e-4)
-        changes.append((actor_log_prob() - actor_start, engine_change(learner.stream_weights(torch.bfloat16))))
+        changes.append((actor_log_prob() - actor_start, engine_change(as_synced.stream())))
     for actor_change, change in changes:
         assert actor_change > 0.08
         assert abs(change - actor_change) < 0.2 * actor_change

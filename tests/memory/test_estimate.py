@@ -1,14 +1,16 @@
 """The estimate against the peak of torch's CPU allocator in a real learner."""
 
 import contextlib
+import dataclasses
 from datetime import timedelta
 
 import psutil
 import pytest
-import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from easyr1.cluster.services.weight_transfer import EngineWeights
+from easyr1.engines import registry
 from easyr1.engines.registry import load_prompt_format
 from easyr1.learner import buckets
 from easyr1.learner.ranks import Ranks
@@ -98,16 +100,22 @@ def test_the_estimate_is_near_the_measured_peak(models, case):
     assert all(0.9 < ratio < 1.3 for ratio in ratios), ratios
 
 
-@pytest.mark.parametrize(("bucket_mb", "lora_rank"), [(0.25, 0), (2, 0), (256, 0), (2, 8)])
-def test_the_weight_syncs_buffers_hold_its_buckets(models, monkeypatch, bucket_mb, lora_rank):
+@pytest.mark.parametrize(
+    ("bucket_mb", "lora_rank", "merged"),
+    [(0.25, 0, False), (2, 0, False), (256, 0, False), (2, 8, False), (2, 8, True)],
+)
+def test_the_weight_syncs_buffers_hold_its_buckets(models, monkeypatch, bucket_mb, lora_rank, merged):
     """In bf16, the largest tensor is 1 MB and the model is under 5 MB."""
     monkeypatch.setattr(buckets, "BUCKET_BYTES", int(bucket_mb * 2**20))
     settings = ["worker.rollout.dtype=bf16", MIXED, f"{ACTOR}model.lora.rank={lora_rank}"]
     config = config_for(models["qwen2"], *BASE, *FOUR, *settings)
     prompt_format = load_prompt_format(config)
+    if merged:
+        engine = dataclasses.replace(registry.engine_type(config), why_merged=lambda *_: "it takes no adapters")
+        monkeypatch.setattr(registry, "engine_type", lambda _: engine)
 
     def sync():
-        for _, tensor in learner.stream_weights(torch.bfloat16):
+        for _, tensor in EngineWeights(config, learner).stream():
             tensor.clone()  # as vLLM builds a layer anew, and then copies it into place
 
     with last_rank(config) as ranks:
