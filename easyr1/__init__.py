@@ -1,4 +1,4 @@
-"""A vision-language GRPO trainer. `train`, `evaluate` and `UserError` are the whole Python API."""
+"""A vision-language GRPO trainer. Its Python API is `train`, `evaluate`, `UserError` and the module `api`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -37,7 +37,7 @@ def split_spec(spec: str, default_name: str = "main") -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
-class Plugin:
+class Script:
     """A user's function. It carries its source, so it also loads on a node that lacks the file."""
 
     key: str  # the config key, for messages
@@ -46,7 +46,7 @@ class Plugin:
     source: str = field(repr=False)
 
     @classmethod
-    def read(cls, spec: str, key: str) -> "Plugin":
+    def read(cls, spec: str, key: str) -> "Script":
         """Read the file and check its syntax. Nothing in it runs yet."""
         path, name = split_spec(spec)
         path = os.path.realpath(os.path.expanduser(path))
@@ -96,10 +96,15 @@ class Plugin:
         vars(module)["__source__"] = self.source
 
 
+def _is_ours(file: str) -> bool:
+    """Whether a frame is part of how we call a script."""
+    return file == contextlib.__file__ or Path(file).is_relative_to(Path(__file__).parent)
+
+
 def explain(error: BaseException) -> str:
     """The traceback of an error in a user's script, from the script's first frame on, and the fix if we know it."""
     frames = error.__traceback__
-    while frames and Path(frames.tb_frame.f_code.co_filename).is_relative_to(Path(__file__).parent):
+    while frames and _is_ours(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else None
@@ -173,7 +178,7 @@ class _ScriptImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         path = unquote(module.__name__.removeprefix(f"{__name__}."), errors="surrogateescape")
-        Plugin.read(f"{path}:main", "script")._run(module, own_process=True)
+        Script.read(f"{path}:main", "script")._run(module, own_process=True)
 
 
 __path__: list[str] = []  # only a package may have submodules

@@ -138,6 +138,8 @@ class Turn:
     observation: str | None = None  # what an agent was told since its last turn
     valid: bool = True  # an environment could make sense of it
     sampled_in_steps: np.ndarray | None = None  # int32 [tokens]. With partial rollouts, a response spans several.
+    # bool [tokens], with a plugin's rollout: which were sampled under this prompt and at the run's temperature.
+    on_policy: np.ndarray | None = None
 
 
 @dataclass(eq=False)
@@ -150,6 +152,10 @@ class Episode:
     agent_scores: dict[str, float] | None = None  # from the environment or the workflow
     ending: dict[str, Any] | None = None  # of an environment's episode, for the report: see `agents/environment.py`
     normalized_reward: float | None = None  # with `worker.reward.normalize`, what is trained on in place of `overall`
+    # From a plugin's rollout.
+    altered_messages: list[Message] | None = None  # set if its prompt's text or pictures are not the row's
+    forced_tokens: int = 0
+    values: dict[str, np.ndarray] = field(default_factory=dict)  # each float32 [tokens]
 
     @property
     def reward(self) -> float:
@@ -165,6 +171,8 @@ class Group:
     episodes: list[Episode]
     greedy_reward: float | None = None  # ReMax's baseline
     failed: list[Episode] = field(default_factory=list)  # those that the reward could not score
+    size: int | None = None  # its episodes and failures together, if a plugin has decided that
+    other_prompts: dict[str, Prompt] = field(default_factory=dict)  # that a plugin has made, for the report
 
     @property
     def prompt(self) -> Prompt:
@@ -183,7 +191,11 @@ class Branch:
     engine_log_probs: np.ndarray  # also known as rollout or inference log-probs
     advantages: np.ndarray | None = None
     old_log_probs: np.ndarray | None = None  # the actor's, before the step's updates. None: not computed yet.
+    entropy: np.ndarray | None = None  # the old policy's
     engine_gap: np.ndarray | None = None  # log of the ratio between the old policy and the engine
+    on_policy: np.ndarray | None = (
+        None  # as in `Turn`. Elsewhere the engine has no log-prob to compare, and the gap is 0.
+    )
     ref_log_probs: np.ndarray | None = None
     full_kl: np.ndarray | None = None  # the old policy's KL from the reference, over the whole vocabulary
     teacher_log_probs: np.ndarray | None = None
@@ -191,6 +203,10 @@ class Branch:
     returns: np.ndarray | None = None  # the critic's targets
     is_truncated: bool = False  # it was cut off at the length limit
     prompt: Prompt | None = None  # set for an agent's later turn, whose prompt extends the trunk's
+    # A plugin's, by name.
+    view_prompts: dict[str, Prompt] = field(default_factory=dict)
+    view_log_probs: dict[str, np.ndarray] = field(default_factory=dict)
+    values_for_loss: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -260,6 +276,7 @@ class MiniBatch:
     trunks: list[Trunk]
     total_tokens: int
     total_responses: int
+    context: Any = None  # whatever else a method has to tell its loss
 
     @classmethod
     def of(cls, trunks: list[Trunk]) -> "MiniBatch":

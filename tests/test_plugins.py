@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from easyr1.messages import UserError
-from easyr1.plugins import Plugin, split_spec
+from easyr1.plugins import Script, split_spec
 
 KEY = "data.row_transform"
 
@@ -29,7 +29,7 @@ def write(path, source):
 
 
 def load(path, source):
-    return Plugin.read(write(path, source), KEY).load()
+    return Script.read(write(path, source), KEY).load()
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_script_may_use_multiprocessing(tmp_path, method):
             with multiprocessing.get_context(method).Pool(1) as pool:
                 return pool.map(root, [4, 9])
     """
-    program = "import sys, easyr1.plugins as p; print(p.Plugin.read(sys.argv[1], 'key').load()(sys.argv[2]))"
+    program = "import sys, easyr1.plugins as p; print(p.Script.read(sys.argv[1], 'key').load()(sys.argv[2]))"
     command = [sys.executable, "-c", program, write(tmp_path / "math.py", source), method]
     assert json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1])) == [3, 4]
 
@@ -120,7 +120,7 @@ def test_a_script_may_use_multiprocessing(tmp_path, method):
 def test_it_loads_where_the_file_is_missing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "script.py", "def where(): return __file__")
-    plugin = pickle.loads(pickle.dumps(Plugin.read("script.py:where", KEY)))
+    plugin = pickle.loads(pickle.dumps(Script.read("script.py:where", KEY)))
     (tmp_path / "script.py").unlink()
     assert plugin.load()() == str(tmp_path / "script.py")
 
@@ -151,7 +151,7 @@ def test_it_is_imported_with_arguments_of_its_own(tmp_path):
 )
 def test_encodings_that_python_reads(tmp_path, content):
     (tmp_path / "script.py").write_bytes(content)
-    assert Plugin.read(str(tmp_path / "script.py"), KEY).load()() == "é"
+    assert Script.read(str(tmp_path / "script.py"), KEY).load()() == "é"
 
 
 @pytest.mark.parametrize(
@@ -174,4 +174,4 @@ def test_a_broken_script_is_named_with_its_key(tmp_path, source, expected):
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UserError, match=rf"{KEY}: cannot read .*gone\.py"):
-        Plugin.read(f"{tmp_path}/gone.py:fn", KEY)
+        Script.read(f"{tmp_path}/gone.py:fn", KEY)

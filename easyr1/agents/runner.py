@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from easyr1.agents.environment import ENDING_KEY, play_episode
 from easyr1.config.schema import AgentConfig
 from easyr1.messages import UserError
-from easyr1.plugins import Plugin, explain
+from easyr1.plugins import Script, explain
 from easyr1.rewards.scores import ContractError, read_score
 from easyr1.supervisor.child import TrainerConnection
 
@@ -79,13 +79,13 @@ def _run_in_thread(function: Callable[..., Any], *arguments: Any) -> "asyncio.Fu
 class _UserAgent:
     """The user's environment class or workflow function, checked against the config."""
 
-    def __init__(self, plugin: Plugin, config: AgentConfig, url: str) -> None:
+    def __init__(self, plugin: Script, config: AgentConfig, url: str) -> None:
         self.entry_point = plugin.load()
         self.config = config
         self.url = url
         self._check(plugin)
 
-    def _check(self, plugin: Plugin) -> None:
+    def _check(self, plugin: Script) -> None:
         entry_point, config = self.entry_point, self.config
         name = f"{plugin.key}: {plugin.name} in {plugin.path}"
         if config.workflow and not inspect.iscoroutinefunction(entry_point):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from easyr1.agents.runner import AttemptResult, EpisodeJob
 from easyr1.config.schema import AgentConfig
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 from easyr1.supervisor.process import SupervisedProcess
 
 GRACE_SECONDS = 10.0  # for a runner to report an episode's timeout by itself, before the runner counts as hung
@@ -32,7 +32,7 @@ class _RunningJob(NamedTuple):
 class _Runner:
     """One runner process. Its methods run on the event loop, while two threads do the blocking reads and writes."""
 
-    def __init__(self, plugin: Plugin, config: AgentConfig, url: str) -> None:
+    def __init__(self, plugin: Script, config: AgentConfig, url: str) -> None:
         self.jobs: dict[str, _RunningJob] = {}  # by the job's API key
         self.accepts_jobs = True
         self._loop = asyncio.get_running_loop()
@@ -91,7 +91,7 @@ class _Runner:
             while job := self._outbox.get():
                 self._process.send(job)
 
-    def _read_results(self, plugin: Plugin, settings: tuple[AgentConfig, str], loaded: Future[None]) -> None:
+    def _read_results(self, plugin: Script, settings: tuple[AgentConfig, str], loaded: Future[None]) -> None:
         try:
             self._process.load_script(plugin, settings)
         except Exception as error:
@@ -115,7 +115,7 @@ class RunnerPool:
 
     def __init__(self, config: AgentConfig, size: int, url: str) -> None:
         kind = "environment" if config.environment else "workflow"
-        self.plugin = Plugin.read(getattr(config, kind), f"worker.agent.{kind}")
+        self.plugin = Script.read(getattr(config, kind), f"worker.agent.{kind}")
         self._config = config
         self._size = size
         self._url = url

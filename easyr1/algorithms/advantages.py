@@ -10,7 +10,7 @@ import numpy as np
 from easyr1.config.checks import NEED_A_GROUP
 from easyr1.config.schema import AlgorithmConfig, Config, MultiStepConfig
 from easyr1.messages import UserError
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 from easyr1.records import Group
 
 EPSILON = 1e-6
@@ -184,7 +184,7 @@ class UserEstimator(Estimator):
 
     def __init__(self, spec: str) -> None:
         self.name = f"algorithm.adv_estimator ({spec})"
-        self.function: Any = Plugin.read(spec, "algorithm.adv_estimator").load()
+        self.function: Any = Script.read(spec, "algorithm.adv_estimator").load()
 
     def __call__(self, groups: list[GroupRewards]) -> Advantages:
         result = self._sized(self.function(groups), len(groups), "one entry per group")

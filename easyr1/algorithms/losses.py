@@ -11,7 +11,7 @@ from torch import Tensor
 
 from easyr1.config.schema import ActorConfig, AlgorithmConfig
 from easyr1.messages import UserError
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +70,11 @@ def sapo(inputs: LossInputs, actor: ActorConfig) -> TokenLoss:
     return TokenLoss(-inputs.advantages * 4 / tau * torch.sigmoid(tau * (_ratio(inputs.log_ratio) - 1)))
 
 
-def make_loss(actor: ActorConfig, plugin: Plugin | None = None) -> Callable[[LossInputs], TokenLoss]:
+def make_loss(actor: ActorConfig, plugin: Script | None = None) -> Callable[[LossInputs], TokenLoss]:
     """The loss that `worker.actor.loss_type` names. `plugin` is the user's file, if it names one."""
     if plugin is not None:
-        return partial(_user_loss, plugin.load(), f"worker.actor.loss_type ({actor.loss_type})")
+        function, name = plugin.load(), f"worker.actor.loss_type ({actor.loss_type})"
+        return lambda inputs: checked_loss(function(inputs), name, inputs)
     built_in = {loss.__name__: loss for loss in (default, gspo, gspo_token, cispo, sapo)}
     return partial(built_in[actor.loss_type], actor=actor)
 
@@ -95,9 +96,8 @@ def _clipped(log_ratio: Tensor, advantages: Tensor, actor: ActorConfig) -> Token
     return TokenLoss(loss, {"pg_clipfrac_higher": clip_binds.float(), "pg_clipfrac_lower": cap_binds.float()})
 
 
-def _user_loss(function: Callable[..., Any], name: str, inputs: LossInputs) -> TokenLoss:
-    """Call a user's loss, and check what it returns."""
-    result = function(inputs)
+def checked_loss(result: Any, name: str, inputs: LossInputs) -> TokenLoss:
+    """What a user's loss has returned, once it is checked. `name` is for messages."""
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(metrics, dict):
         raise UserError(f"{name} must return a loss, or a loss and a dict of metrics.")

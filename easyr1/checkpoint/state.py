@@ -56,7 +56,7 @@ def new_sampler_state() -> SamplerState:
 class MethodState(TypedDict):
     """What a method carries from step to step. Each fills in what it uses, since a resume may change the method."""
 
-    estimator: dict[str, Any]  # the advantage estimator's own
+    estimator: dict[str, Any]  # the advantage estimator's own, and under `plugin` a plugin's
     kl: dict[str, float]  # the adaptive KL weight
     skips: int  # the actor's updates in a row whose gradient was not finite
     critic_skips: int

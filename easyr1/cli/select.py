@@ -34,6 +34,8 @@ def main(argv: list[str]) -> int:
         for reward_input, scores, text in zip(group.inputs, group.scores, group.texts, strict=True):
             if "turns" in reward_input:
                 raise UserError("These are an agent's episodes, whose prompts the rollouts do not hold in full.")
+            if reward_input.get("is_altered"):  # it answers a plugin's prompt, which the rollouts do not hold
+                continue
             score = scores.get(options.key, -math.inf)
             seen, highest = seen + 1, max(highest, score)
             if score >= options.min_score and reward_input["finish_reason"] == "stop" and text.strip():

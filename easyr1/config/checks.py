@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from easyr1.config.credentials import HIDDEN
 from easyr1.config.engine_kwargs import refused_engine_kwargs
 from easyr1.config.fields import leaves
+from easyr1.config.methods import plugin_contradictions
 from easyr1.config.schema import ESTIMATORS, LOSSES, Config, TrainedModelConfig
 from easyr1.config.sets import SETS_KEYS, sets_of
 
@@ -118,6 +119,7 @@ def _training_contradictions(config: Config) -> Iterator[str]:
     if config.trainer.early_stopping_patience and (config.trainer.val_freq <= 0 or not config.data.val_files):
         yield "trainer.early_stopping_patience: it counts validations. Set data.val_files and trainer.val_freq."
     yield from config.method.contradictions(config)
+    yield from plugin_contradictions(config)
     if not config.needs.rollouts:
         return
     if algorithm.mask_truncated and rollout.ignore_eos:

@@ -35,6 +35,11 @@ class MethodDeclaration:
     held_out_metric = "val/reward_score"  # picks the best checkpoint if validation has no reward
     has_policy_ratio = True  # importance correction can apply to its loss
 
+    @property
+    def runs_without_models(self) -> bool:
+        """Whether its `prepare` needs nothing of the workers but log-probs, which `easyr1 check` can make up."""
+        return self.name in ("grpo", "plugged_grpo")
+
     def needs(self, config: "Config") -> Needs:
         return Needs()
 
@@ -59,6 +64,17 @@ def _describe_policy_gradient(config: "Config", advantages: str) -> str:
     place = "loss" if algorithm.use_kl_loss else "reward"
     kl = f"{algorithm.kl_coef:g} x {algorithm.kl_penalty} in the {place}" if config.uses_kl else "none"
     return f"Advantages: {advantages}. Loss: {config.worker.actor.loss_type}. KL: {kl}."
+
+
+class _PluggedGrpo(MethodDeclaration):
+    name = "plugged_grpo"
+
+    def contradictions(self, config: "Config") -> Iterator[str]:
+        if config.worker.agent.enabled:
+            yield "algorithm.plugin: it takes single responses, and not an agent's episodes. Unset it, or the agent."
+
+    def title(self, config: "Config") -> str:
+        return f"{config.algorithm.adv_estimator} with {str(config.algorithm.plugin).rpartition(':')[2]}"
 
 
 class _SelfTeacher(MethodDeclaration):
@@ -173,6 +189,7 @@ DECLARATIONS = {
     method.name: method
     for method in (
         MethodDeclaration(),
+        _PluggedGrpo(),
         _SelfTeacher("rlsd"),
         _SelfTeacher("sdar"),
         _Ppo(),
@@ -191,7 +208,15 @@ def method_of(algorithm: "AlgorithmConfig") -> MethodDeclaration:
         return DECLARATIONS[_BY_ESTIMATOR[algorithm.adv_estimator]]
     if algorithm.rlsd.enable:
         return DECLARATIONS["rlsd"]
-    return DECLARATIONS["sdar" if algorithm.sdar.enable else "grpo"]
+    if algorithm.sdar.enable:
+        return DECLARATIONS["sdar"]
+    return DECLARATIONS["plugged_grpo" if algorithm.plugin else "grpo"]
+
+
+def plugin_contradictions(config: "Config") -> Iterator[str]:
+    """An error if the run's method would never call its plugin. In SFT, no `algorithm` key applies."""
+    if config.algorithm.plugin and config.needs.rollouts and not isinstance(config.method, _PluggedGrpo):
+        yield f"algorithm.plugin: it changes GRPO and its relatives, and this run is {config.method.name}. Unset it."
 
 
 # When the keys that belong to some methods have an effect.

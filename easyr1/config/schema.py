@@ -336,6 +336,18 @@ class AlgorithmConfig:
     adv_estimator: str = key(
         "grpo", f"One of {', '.join(ESTIMATORS)}, or `file.py:fn`.", RECORDED, only_if=[USES_REWARD], names="script"
     )
+    plugin: str | None = key(
+        None,
+        "`file.py:Class` of a [plugin](plugins.md), which changes how a step generates, scores and learns.",
+        RECORDED,
+        names="script",
+    )
+    plugin_kwargs: dict[str, Any] = key(
+        {},
+        "Keyword arguments for the plugin.",
+        RECORDED,
+        only_if=[Condition(lambda own: own.plugin, "algorithm.plugin is unset", "section")],
+    )
     gamma: float = key(
         1.0, "Discount per token, for `gae` and `reinforce_plus_plus`.", RECORDED, ge=0, le=1, only_if=[DISCOUNTS]
     )
@@ -1123,6 +1135,12 @@ class Config:
         entries = [entry for entry in sets.values() if isinstance(entry, dict)] if isinstance(sets, dict) else []
         has_own = any(entry.get("reward_function") or entry.get("functions") for entry in entries)
         return has_own or self.worker.reward.is_set or self.worker.agent.enabled
+
+    @property
+    def loss_scripts(self) -> list[str]:
+        """The user's scripts that may compute the loss, each with its key, for messages."""
+        own = {"algorithm.plugin": self.algorithm.plugin, "worker.actor.loss_type": self.worker.actor.loss_type}
+        return [f"{name} ({value})" for name, value in own.items() if value and value not in LOSSES]
 
     @property
     def uses_kl(self) -> bool:

@@ -44,7 +44,7 @@ def build_prompt(
             raise RowError(f"{task.location}: cannot read {ref.source}: {reason(error)}") from error
         if shape != ref.shape:
             warn_of_short_clip(f"{task.location}: {ref.source}")
-        media[ref] = Medium(_digest(frames, shape), ref.original_size, shape, store(frames))
+        media[ref] = Medium(digest_of(frames, shape), ref.original_size, shape, store(frames))
     try:
         return prompt_format.build(prompt_format.render(task.messages), [media[ref] for ref in task.media])
     except UnusablePrompt as error:
@@ -64,10 +64,10 @@ def image_medium(
     limited = limit_size(original, config.resize_size, config.min_pixels, config.max_pixels)
     shape = MediaShape("image", prompt_format.fit("image", limited, beside_video))
     frames = np.asarray(picture.resize(shape.size, prompt_format.resample))[None]
-    return Medium(_digest(frames, shape), original, shape, store(frames))
+    return Medium(digest_of(frames, shape), original, shape, store(frames))
 
 
-def _digest(frames: np.ndarray, shape: MediaShape) -> str:
+def digest_of(frames: np.ndarray, shape: MediaShape) -> str:
     """A hash of a medium's shape and pixels, which identifies it in caches."""
     digest = xxhash.xxh3_128(repr(shape).encode())
     digest.update(frames.data)

@@ -38,7 +38,7 @@ from easyr1.messages import UserError, warn_once
 from easyr1.models.prompt_format import PromptFormat, UnusablePrompt
 from easyr1.models.replies import ReplyEncoder
 from easyr1.models.source import end_of_sequence_ids
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 from easyr1.records import Demonstration, MediaKind, Message, Task
 
 _CHUNK_ROWS = 1024  # rows whose media are probed together
@@ -107,7 +107,7 @@ class Scanner:
         self._longest_prompt = prompt_format.most_positions - longest_response(config)
         self._transform: Callable[[Row], Any] | None = None
         if data.row_transform:
-            self._transform = Plugin.read(data.row_transform, "data.row_transform").load()
+            self._transform = Script.read(data.row_transform, "data.row_transform").load()
         responses: Responses = "unused"
         if not config.needs.rollouts:  # a validation that generates can do without
             responses = "optional" if is_scored else "required"

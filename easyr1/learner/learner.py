@@ -138,15 +138,16 @@ class Learner:
         # In fp16, a mean over many tokens would underflow in the backward pass.
         loss_scale = max(1.0, mini_batch.total_tokens / 64) if settings.fsdp.mp_param_dtype == "fp16" else 1.0
         packs = self._packs(mini_batch.trunks, training=True)
-        outputs, metrics = self._forward_backward(packs, mini_batch, loss_scale)
-        real_packs = [pack for pack in packs if not pack.is_dummy]
+        more_trunks = self.loss.begin_update(mini_batch, self.compute_log_probs)
+        more_packs = [] if more_trunks is None else self._packs(more_trunks, training=True)
+        outputs, metrics = self._forward_backward([*packs, *more_packs], mini_batch, loss_scale)
         values = torch.stack([*metrics.values()]).tolist() if metrics else []  # one wait for all of them
         return UpdateResult(
             grad_norm=self.optimizer.clip(settings.max_grad_norm, loss_scale, self.ranks.device),
             metrics=dict(zip(metrics, values, strict=True)),
             outputs=self._to_host(mini_batch.trunks, outputs),
-            packed_tokens=sum(self._tokens_run(trunk) for pack in real_packs for trunk in pack.trunks),
-            flops=sum(map(self.count_flops, real_packs)),
+            packed_tokens=sum(self._tokens_run(trunk) for pack in packs if not pack.is_dummy for trunk in pack.trunks),
+            flops=sum(self.count_flops(pack) for pack in (*packs, *more_packs) if not pack.is_dummy),
             compiled_layers=len(layers.layers) if layers.compiled else 0,
             checkpointed_layers=layers.checkpointed,
         )

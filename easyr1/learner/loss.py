@@ -12,7 +12,7 @@ from torch import Tensor
 
 from easyr1.config.schema import TrainedModelConfig
 from easyr1.models.device_ops import to_device
-from easyr1.records import Branch, MiniBatch, TokenScores
+from easyr1.records import Branch, MiniBatch, TokenScores, Trunk
 
 Outputs = TypeVar("Outputs")
 LossAndMetrics = tuple[Tensor, dict[str, Tensor]]  # all scalars
@@ -77,6 +77,15 @@ class Loss(ABC, Generic[Outputs]):
 
     def set_up(self) -> None:
         """Called once on each worker. Load here what cannot be pickled, such as a user's script."""
+
+    def begin_update(
+        self, mini_batch: MiniBatch, score: Callable[[list[Trunk]], list[TokenScores[np.ndarray]]]
+    ) -> list[Trunk] | None:
+        """Called before a mini-batch's packs. It may `score` trunks, and return some to run after the mini-batch's own.
+
+        Those are collectives, so all ranks must do alike, even if theirs is an empty list.
+        """
+        return None
 
     @abstractmethod
     def __call__(self, outputs: Outputs, micro_batch: MicroBatch) -> LossAndMetrics:

@@ -15,14 +15,15 @@ class Batch:
         self.step, self.groups = step, groups
         self.episodes = [episode for group in groups for episode in group.episodes]
         self.branch_of: dict[Turn, Branch] = {
-            turn: Branch(turn.ids, turn.log_probs, is_truncated=turn.finish_reason == "length")
+            turn: Branch(
+                turn.ids, turn.log_probs, on_policy=turn.on_policy, is_truncated=turn.finish_reason == "length"
+            )
             for episode in self.episodes
             for turn in episode.turns
         }
         self.branches = list(self.branch_of.values())
         self.trunks_by_group = [self._trunks_of(group) for group in groups]
         self.trunks = [trunk for trunks in self.trunks_by_group for trunk in trunks]
-        self.entropies: list[np.ndarray] = []  # [tokens] for each branch that has old log-probs
         self.actor_mini_batches: list[MiniBatch] = []  # for a method to pass from `prepare` to `update`
 
     def _trunks_of(self, group: Group) -> list[Trunk]:
@@ -75,10 +76,11 @@ class Batch:
     def record_old_log_probs(self, trunks: list[Trunk], scores: list[TokenScores[np.ndarray]]) -> None:
         """Keep the actor's scores of these trunks from before the step's first update."""
         for branch, old in zip(branches_of(trunks), scores, strict=True):
-            branch.old_log_probs, branch.full_kl = old.log_probs, old.full_kl
+            branch.old_log_probs, branch.entropy, branch.full_kl = old.log_probs, old.entropy, old.full_kl
             # The engine samples from what top-k and top-p keep, so the actor is compared on that distribution.
             branch.engine_gap = old.log_probs - old.log_kept_mass - branch.engine_log_probs
-            self.entropies.append(old.entropy)
+            if branch.on_policy is not None:
+                branch.engine_gap = branch.engine_gap * branch.on_policy
 
 
 def has_advantage(branch: Branch) -> bool:

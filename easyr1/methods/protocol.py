@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from easyr1.api.hosted import HostedPlugin
 from easyr1.checkpoint.state import MethodState, new_method_state
 from easyr1.cluster.workers import Workers
 from easyr1.config.schema import Config
@@ -41,6 +42,7 @@ class Method(ABC):
 
     losses: Losses  # set by `__init__`. It has a critic's loss if `config.needs.critic`.
     curriculum: Curriculum | None = None  # set by `start`, if at all
+    plugin: HostedPlugin | None = None  # the same. The source of groups calls its `row_weight` and `rollout`.
 
     @abstractmethod
     def __init__(self, config: Config, prompt_format: PromptFormat) -> None:

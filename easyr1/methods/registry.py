@@ -5,6 +5,7 @@ from easyr1.methods.distill.on_policy import OnPolicyDistillation
 from easyr1.methods.distill.rlsd import Rlsd
 from easyr1.methods.distill.sdar import Sdar
 from easyr1.methods.grpo import Grpo
+from easyr1.methods.plugged.method import PluggedGrpo
 from easyr1.methods.ppo import Ppo
 from easyr1.methods.protocol import Method
 from easyr1.methods.sft import Sft
@@ -13,6 +14,7 @@ from easyr1.models.prompt_format import PromptFormat
 
 METHODS: dict[str, type[Method]] = {
     "grpo": Grpo,
+    "plugged_grpo": PluggedGrpo,
     "rlsd": Rlsd,
     "sdar": Sdar,
     "ppo": Ppo,

@@ -17,7 +17,9 @@ from easyr1.methods.registry import create_method
 from easyr1.models.prompt_format import PromptFormat
 from easyr1.preflight import reward_trial, rows, settings
 from easyr1.preflight.fit import describe_fit
+from easyr1.preflight.plugin_trial import try_scripts
 from easyr1.preflight.split import describe_split
+from easyr1.preflight.text import printable
 from easyr1.records import Task
 from easyr1.rewards.routing import Rewards
 from easyr1.training.disk_space import describe_disk_need, disk_need, require_disk_space
@@ -147,14 +149,20 @@ class Check:
         return self.config.scores("val_files")
 
     def algorithm(self) -> Iterator[str]:
-        """The advantage estimator, the loss and the KL term. A user's scripts are imported, but not called."""
+        """The advantage estimator, the loss and the KL term. A user's scripts for them are tried on one row."""
         if self.rewards and self.config.worker.agent.enabled:  # else its own section has tried it
             self.rewards.wait_ready()
         with open_environments(self.config) as environments:
             if environments:
                 environments.wait_ready()
-        create_method(self.config, self.format).losses.actor.set_up()
-        yield self.config.method.describe(self.config)
+        config, method = self.config, create_method(self.config, self.format)
+        method.losses.actor.set_up()
+        yield config.method.describe(config)
+        has_scripts = config.loss_scripts or ".py" in config.algorithm.adv_estimator
+        can_try = config.method.runs_without_models and not config.worker.agent.enabled and not config.trainer.val_only
+        if has_scripts and can_try and self.survey and self.rewards:
+            task, total_steps = _first_usable(self.survey.tasks), count_steps(config, len(self.survey.tasks))
+            yield from map(printable, try_scripts(config, method, self.format, task, self.rewards, total_steps))
 
     @cached_property
     def _size(self) -> ModelSize:

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from easyr1.messages import UserError
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 
 _Input = dict[str, Any]  # a `RewardInput`
 _Keywords = dict[str, Any]
@@ -44,7 +44,7 @@ class RewardFunction:
     is_stateless: bool = False  # the script says that any number of processes may run it
 
 
-def adapt(plugin: Plugin, kwargs: _Keywords, reward_type: str | None, convention: str) -> RewardFunction:
+def adapt(plugin: Script, kwargs: _Keywords, reward_type: str | None, convention: str) -> RewardFunction:
     """Wrap the plugin's function. With the convention `auto`, its signature decides how it is called.
 
     `reward_type` is what the config or the script says, if either does.
@@ -140,7 +140,7 @@ def _takes_our_inputs(signature: Signature, kwargs: _Keywords) -> bool:
     return True
 
 
-def _check_arguments(plugin: Plugin, signature: Signature, kwargs: _Keywords, positional: int) -> None:
+def _check_arguments(plugin: Script, signature: Signature, kwargs: _Keywords, positional: int) -> None:
     """Raise a `UserError` unless the function accepts this many positional arguments, and the kwargs."""
     try:
         signature.bind(*[None] * positional, **kwargs)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from easyr1.config.schema import RewardConfig
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 from easyr1.rewards.health import RewardMonitor
 from easyr1.rewards.inputs import RewardInput, RewardScore
 from easyr1.rewards.isolation import Scorer
@@ -31,7 +31,7 @@ class RewardPool:
 
     def __init__(self, config: RewardConfig, key: str = "worker.reward.reward_function", pools: int = 1) -> None:
         """`pools` is how many the run has, this one included."""
-        plugin = Plugin.read(config.reward_function, key)
+        plugin = Script.read(config.reward_function, key)
         self.name = f"{Path(plugin.path).name}:{plugin.name}"
         self._plugin, self._config, self._pools = plugin, config, pools
         self._monitor = RewardMonitor(self.name, config.max_failure_share)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from easyr1.config.schema import RewardConfig
 from easyr1.messages import warn_once
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 from easyr1.rewards.scores import ContractError, Outcome
 from easyr1.supervisor.process import IMPORT_SECONDS, ScriptLoadError, SupervisedProcess
 
@@ -36,7 +36,7 @@ class ScoringProcess:
     One thread uses it, but any thread may `cancel` it.
     """
 
-    def __init__(self, plugin: Plugin, config: RewardConfig) -> None:
+    def __init__(self, plugin: Script, config: RewardConfig) -> None:
         self._plugin = plugin
         self._config = config
         self._child: SupervisedProcess | None = None

@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 from easyr1.messages import UserError
-from easyr1.plugins import Plugin, explain
+from easyr1.plugins import Script, explain
 from easyr1.rewards.conventions import RewardFunction, adapt
 from easyr1.rewards.scores import ContractError, read_batch, read_score
 from easyr1.supervisor.child import TrainerConnection
@@ -50,7 +50,7 @@ def serve(trainer: TrainerConnection) -> None:
 
 
 def _prepare(
-    plugin: Plugin, kwargs: dict[str, Any], reward_type: str | None, convention: str, load_media: bool | None
+    plugin: Script, kwargs: dict[str, Any], reward_type: str | None, convention: str, load_media: bool | None
 ) -> RewardFunction:
     reward_type = reward_type or getattr(plugin.module(), "REWARD_TYPE", None)
     if reward_type not in (None, "batch", "sequential"):

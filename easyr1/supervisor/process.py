@@ -29,7 +29,7 @@ supervise(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))"""
 
 
 class UserScript(Protocol):
-    """What this package needs of a `Plugin`: its config key and path for messages, and a way to import it."""
+    """What this package needs of a `Script`: its config key and path for messages, and a way to import it."""
 
     @property
     def key(self) -> str: ...

@@ -46,12 +46,17 @@ def spread(name: str, values: Sequence[float] | np.ndarray) -> dict[str, float]:
     return {f"{name}/mean": float(array.mean()), f"{name}/max": float(array.max()), f"{name}/min": float(array.min())}
 
 
+def failures_in(group: Group, n: int) -> int:
+    """How many of a group's responses could not be scored. It had `n`, unless a plugin has chosen its size."""
+    return (n if group.size is None else group.size) - len(group.episodes)
+
+
 def reward_metrics(groups: Sequence[Group], n: int, lowest: LowestScores) -> dict[str, float]:
-    """Each score's mean, and counts of the responses. A group with fewer than `n` episodes has failed responses."""
+    """Each score's mean, and counts of the responses."""
     scored = [episode.scores for group in groups for episode in group.episodes]
-    failures = [lowest.failure_scores(scored)] * (n * len(groups) - len(scored))
+    failures = [lowest.failure_scores(scored)] * sum(failures_in(group, n) for group in groups)
     means = _means(scored + failures)
-    counts = {"rollout/responses": n * len(groups), "rollout/scored_responses": len(scored)}
+    counts = {"rollout/responses": len(scored) + len(failures), "rollout/scored_responses": len(scored)}
     counts |= {f"reward_count/{key}": count for key, count in _partial_counts(scored).items()}
     return {f"reward/{key}": mean for key, mean in means.items()} | counts
 

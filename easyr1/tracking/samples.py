@@ -14,7 +14,7 @@ from PIL import Image
 from easyr1.files import versioned_lines, write_atomically
 from easyr1.messages import warn_once
 from easyr1.models.control_tokens import unmarked
-from easyr1.records import Episode, Group, Medium, Turn
+from easyr1.records import Episode, Group, Medium, Prompt, Turn
 from easyr1.tracking.files import json_lines, plain, step_file, step_files
 
 SAMPLES_FOLDER = "samples"
@@ -26,6 +26,7 @@ EPISODES_KEPT = 4  # in place of RESPONSES_KEPT, where episodes have several tur
 TURNS_KEPT = 12  # the first ones, and the last
 MEDIA_KEPT = 4
 FRAMES_KEPT = 6
+OTHER_PROMPTS_KEPT = 3
 CHARACTERS_KEPT = 4000
 
 GroupSample = dict[str, Any]  # a group as plain data: see `describe`
@@ -38,7 +39,9 @@ def describe(step: int, split: str, group: Group) -> GroupSample:
     kept = RESPONSES_KEPT if all(len(episode.turns) == 1 for episode in episodes) else EPISODES_KEPT
     if len(episodes) > kept:  # from the worst to the best, evenly
         episodes = _evenly_spaced(sorted(episodes, key=lambda episode: episode.reward), kept)
+    others = [_describe_other(name, other, group.prompt) for name, other in group.other_prompts.items()]
     return {
+        **({"other_prompts": others[:OTHER_PROMPTS_KEPT]} if others else {}),
         "version": VERSION,
         "step": step,
         "split": split,
@@ -97,6 +100,17 @@ def read_samples(run_folder: Path) -> list[GroupSample]:
 def thumbnails(sample: GroupSample) -> list[Image.Image]:
     frames = [frame for medium in sample["media"] for frame in medium["frames"]]
     return [Image.open(io.BytesIO(base64.b64decode(frame["jpeg"]))) for frame in frames]
+
+
+def _describe_other(name: str, other: Prompt, own: Prompt) -> dict[str, Any]:
+    """A prompt that a plugin has made, with what it has of its own."""
+    digests = {medium.digest for medium in own.media}
+    altered = [medium for medium in other.media if medium.digest not in digests]
+    return {
+        "name": name,
+        "prompt": None if other.text == own.text else shortened(unmarked(other.text)),
+        "media": [_describe_medium(medium) for medium in altered[:MEDIA_KEPT]],
+    }
 
 
 def _describe_episode(episode: Episode) -> dict[str, Any]:

@@ -226,9 +226,9 @@ class Run:
         if self.method.curriculum:
             sampler: Sampler = CurriculumSampler(*arguments, self.method.curriculum)
         elif self.config.algorithm.partial_rollout.enable:
-            sampler = PartialSampler(*arguments)
+            sampler = PartialSampler(*arguments, self.method.plugin)
         else:
-            sampler = Sampler(*arguments)
+            sampler = Sampler(*arguments, self.method.plugin)
         return AsyncRollout(sampler, workers, self.total_steps) if isinstance(workers, SeparateWorkers) else sampler
 
     def _train(self, loop: Loop, progress: Progress) -> None:

@@ -13,7 +13,15 @@ from easyr1.tracking.metrics import spread
 
 def policy_metrics(config: Config, batch: Batch) -> dict[str, float]:
     """Metrics of the policy before the update. Entropy and the gap cover the responses that the learner ran."""
-    gaps = np.concatenate([branch.engine_gap for branch in batch.branches if branch.engine_gap is not None])
+    entropies = [branch.entropy for branch in batch.branches if branch.entropy is not None]
+    gaps = np.concatenate(
+        [
+            branch.engine_gap if branch.on_policy is None else branch.engine_gap[branch.on_policy]
+            for branch in batch.branches
+            if branch.engine_gap is not None
+        ]
+    )
+    gaps = gaps if len(gaps) else np.zeros(1)  # a plugin may train every response under another prompt
     log_probs = [
         branch.engine_log_probs if branch.old_log_probs is None else branch.old_log_probs for branch in batch.branches
     ]
@@ -22,7 +30,7 @@ def policy_metrics(config: Config, batch: Batch) -> dict[str, float]:
         for group, trunks in zip(batch.groups, batch.trunks_by_group, strict=True)
     ]
     metrics = {
-        "actor/entropy": float(np.concatenate(batch.entropies).mean()),
+        "actor/entropy": float(np.concatenate(entropies).mean()),
         "actor/entropy_loss": -float(np.concatenate(log_probs).mean()),
         "rollout/logprob_gap_mean": float(np.abs(gaps).mean()),
         "rollout/logprob_gap_max": float(np.abs(gaps).max()),

@@ -6,7 +6,7 @@ from easyr1.algorithms.losses import LossInputs, make_loss
 from easyr1.config.schema import LOSSES, ActorConfig
 from easyr1.learner.loss import token_weight
 from easyr1.messages import UserError
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 
 
 def inputs(log_probs, old_log_probs, advantages, lengths):
@@ -30,7 +30,7 @@ def gradient(name, batch):
 def user_loss(tmp_path, result):
     (tmp_path / "mine.py").write_text(f"def loss(x): return {result}")
     spec = f"{tmp_path / 'mine.py'}:loss"
-    return make_loss(ActorConfig(loss_type=spec), Plugin.read(spec, "worker.actor.loss_type"))
+    return make_loss(ActorConfig(loss_type=spec), Script.read(spec, "worker.actor.loss_type"))
 
 
 @pytest.mark.parametrize(

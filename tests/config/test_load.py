@@ -173,7 +173,8 @@ def test_every_example_loads(file, monkeypatch):
     # ALFWorld's tables are made from a download, so a shipped one stands in.
     keys = ("train_files", "val_files") if file.stem.startswith("alfworld") else ()
     tables = [f"data.{key}=examples/digits/val.jsonl" for key in keys]
-    assert build_stages(file, tables, check_hardware=False)[-1].config.worker.rollout.n > 1
+    source = [str(ROOT / "examples/config.yaml"), str(file)] if file.parent.name == "papers" else file
+    assert build_stages(source, tables, check_hardware=False)[-1].config.worker.rollout.n > 1
 
 
 @pytest.mark.parametrize(

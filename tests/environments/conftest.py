@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 
 ROOT = Path(__file__).parents[2]
 
@@ -11,4 +11,4 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="session")
 def shipped():
     """`shipped("environments/file.py:name")`, loaded as the trainer loads it."""
-    return cache(lambda spec: Plugin.read(str(ROOT / spec), "worker.agent.environment").load())
+    return cache(lambda spec: Script.read(str(ROOT / spec), "worker.agent.environment").load())

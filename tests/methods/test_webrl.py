@@ -12,7 +12,7 @@ from PIL import Image
 from easyr1.engines.registry import load_prompt_format
 from easyr1.messages import UserError
 from easyr1.methods.webrl.trajectories import read_trajectories, write_trajectories
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 from tests.support import oracle
 from tests.support.agents import ENVIRONMENT, agent_settings
 from tests.support.prompts import assert_same_gradients, config_for
@@ -106,7 +106,7 @@ def test_a_users_trajectories_start_the_buffer(project, tmp_path):
 
 
 def proposer(name):
-    return Plugin.read(f"{ROOT}/proposers/{name}.py:propose", "algorithm.webrl.proposer").load()
+    return Script.read(f"{ROOT}/proposers/{name}.py:propose", "algorithm.webrl.proposer").load()
 
 
 def test_the_seed_proposer():

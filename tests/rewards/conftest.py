@@ -7,7 +7,7 @@ import pytest
 
 from easyr1.config.schema import RewardConfig
 from easyr1.messages import log
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 from easyr1.rewards.pool import RewardPool
 
 
@@ -48,6 +48,6 @@ def shipped(repository, tmp_path_factory):
         copy = folder / name / "reward.py"
         copy.parent.mkdir(exist_ok=True)
         copy.write_bytes((repository / "reward_functions" / f"{name}.py").read_bytes())
-        return Plugin.read(f"{copy}:compute_score", "reward").load()
+        return Script.read(f"{copy}:compute_score", "reward").load()
 
     return load

@@ -114,6 +114,14 @@ def test_a_workflow_on_the_plain_openai_client(project, separate):
     assert run.series("episode/length/mean") == [2] * 3 and run.series("rollout/failed_rewards") == [0] * 3
 
 
+def test_a_plugins_altered_pictures_prefixes_and_second_passes(project):
+    plugin = [f"algorithm.plugin={ROOT}/tests/api/everything.py:Everything", "algorithm.online_filtering=true"]
+    lora = ["worker.actor.model.lora.rank=4", "worker.actor.model.freeze_vision_tower=true"]
+    assert_agreement(
+        project("qwen2_5_vl", rows=MIXED_ROWS).command(*VLLM, *FP32, *plugin, *lora, "trainer.max_steps=2")
+    )
+
+
 def test_a_healthy_bf16_run_is_not_stopped(project):
     run = project("qwen2_5_vl", rows=MIXED_ROWS).command(
         *VLLM, *BF16, "worker.rollout.top_p=0.95", "trainer.max_steps=5", cold=True

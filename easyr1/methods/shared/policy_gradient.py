@@ -39,15 +39,19 @@ class PolicyGradient:
         truncates = rollout.top_k > 0 or rollout.top_p < 1
         self.kl_from_engine = self.old_from_engine and not truncates and self.algorithm.kl_penalty != "full"
 
-    def compute_kl_inputs(self, batch: Batch) -> None:
-        """Run the passes that the KL term needs: the reference's, and for a penalty in the reward the actor's too."""
+    def compute_kl_inputs(self, batch: Batch, trunks: list[Trunk] | None = None) -> None:
+        """Run the passes that the KL term needs, for these trunks or for all.
+
+        They are the reference's, and for a penalty in the reward the actor's too.
+        """
+        trunks = trunks or batch.trunks
         if self.config.uses_kl and self.algorithm.kl_penalty != "full":  # the full KL comes with the actor's pass
             with self.watch("ref"):
-                scores = self.workers.compute_log_probs(batch.trunks, "reference")
-                for branch, reference in zip(branches_of(batch.trunks), scores, strict=True):
+                scores = self.workers.compute_log_probs(trunks, "reference")
+                for branch, reference in zip(branches_of(trunks), scores, strict=True):
                     branch.ref_log_probs = reference.log_probs
         if self.kl_in_reward and not self.kl_from_engine:
-            self.compute_old_log_probs(batch, batch.trunks)
+            self.compute_old_log_probs(batch, trunks)
 
     def compute_old_log_probs(self, batch: Batch, trunks: list[Trunk]) -> None:
         """Score these trunks under the actor as it is before the step's updates, unless that has been done."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from easyr1.algorithms.losses import LossInputs, TokenLoss, make_loss, sampled_kl
 from easyr1.config.schema import LOSSES, Config
 from easyr1.learner.loss import ActorLoss, LossAndMetrics, MicroBatch
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 from easyr1.records import TokenScores
 
 Surrogate = Callable[[LossInputs], TokenLoss]
@@ -27,7 +27,7 @@ class PolicyLoss(ActorLoss):
         self.own_surrogate = surrogate
         # The driver reads a user's file, since a worker's node may lack it. Only the workers import it.
         is_users = self.actor.loss_type not in LOSSES
-        self.plugin = Plugin.read(self.actor.loss_type, "worker.actor.loss_type") if is_users else None
+        self.plugin = Script.read(self.actor.loss_type, "worker.actor.loss_type") if is_users else None
         self.has_kl_term = config.uses_kl and self.algorithm.use_kl_loss
         self.differentiates_entropy = bool(self.algorithm.entropy_coef)
         self.uses_full_kl = self.has_kl_term and self.algorithm.kl_penalty == "full"
@@ -63,7 +63,9 @@ class PolicyLoss(ActorLoss):
             token_losses = token_losses.masked_fill(masked, 0)
             per_response = masked / inputs.sequence_lengths[inputs.sequence_index]
             metrics["masked_share"] = per_response.sum() / micro_batch.mini_batch.total_responses
-        loss = (weights * token_losses).sum()
+        adjusted = self.adjusted(token_losses, inputs, outputs, micro_batch)
+        metrics |= micro_batch.token_means(adjusted.metrics)
+        loss = (weights * adjusted.loss).sum()
         metrics["pg_loss"] = loss
 
         if self.has_kl_term:
@@ -77,6 +79,12 @@ class PolicyLoss(ActorLoss):
         if algorithm.entropy_coef:
             loss = loss - algorithm.entropy_coef * (weights * outputs.entropy).sum()
         return loss, metrics
+
+    def adjusted(
+        self, token_losses: Tensor, inputs: LossInputs, outputs: TokenScores[Tensor], micro_batch: MicroBatch
+    ) -> TokenLoss:
+        """A subclass may mask the surrogate here, or add to it."""
+        return TokenLoss(token_losses)
 
     def advantages(self, micro_batch: MicroBatch, old_log_probs: Tensor) -> Tensor:
         """Each token's advantage [tokens]."""
@@ -92,6 +100,8 @@ class PolicyLoss(ActorLoss):
         log_probs, log_kept_mass = outputs.log_probs.detach(), outputs.log_kept_mass.detach()
         engine_log_probs = micro_batch.per_token(lambda branch: branch.engine_log_probs)
         gap = log_probs - log_kept_mass - engine_log_probs
+        if micro_batch.branches[0].on_policy is not None:
+            gap = gap * micro_batch.per_token(lambda branch: branch.on_policy)
         if from_engine:
             return engine_log_probs + log_kept_mass, gap
         return log_probs, gap  # the step's first update, whose weights are still the old ones

@@ -68,9 +68,10 @@ class Updater:
     def _count_skips(self, grad_norm: float) -> None:
         self.skips = 0 if math.isfinite(grad_norm) else self.skips + 1
         if self.skips >= MAX_SKIPS_IN_A_ROW:
+            scripts = " and ".join(self.config.loss_scripts) or "any custom estimator"
             raise UserError(
                 f"The gradient was not finite in {self.skips} updates in a row. None was applied. Lower "
-                f"worker.{self.model}.optim.lr, avoid fp16, and check any custom loss or estimator."
+                f"worker.{self.model}.optim.lr, avoid fp16, and check {scripts}."
             )
         if self.skips:
             log.warning("The gradient is not finite, so this update is skipped.")

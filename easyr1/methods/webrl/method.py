@@ -30,7 +30,7 @@ from easyr1.methods.webrl.formulas import (
 )
 from easyr1.methods.webrl.replay import ReplayBuffer
 from easyr1.models.prompt_format import PromptFormat
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 from easyr1.records import Episode, Metrics, MiniBatch, Trunk, branches_of
 from easyr1.seeds import derive_seed
 from easyr1.tracking.metrics import spread
@@ -51,7 +51,7 @@ class WebRl(Method):
         self.losses = Losses(actor=actor_loss, critic=SuccessLoss())
         self.initial_replay.add_files(self.settings.replay_files)
         if self.settings.proposer:
-            self.proposer = Plugin.read(self.settings.proposer, PROPOSER_KEY).load()
+            self.proposer = Script.read(self.settings.proposer, PROPOSER_KEY).load()
 
     def start(self, workers: Workers, total_steps: int, watch: Stopwatch) -> None:
         self.workers, self.watch = workers, watch
@@ -106,7 +106,6 @@ class WebRl(Method):
             if not room:
                 break
             candidates = [Batch(batch.step, [group]) for group in groups[start : start + at_once]]
-            # Their entropies go to the first candidate's list, which keeps them out of the step's metrics.
             self.stages.compute_old_log_probs(candidates[0], [trunk for part in candidates for trunk in part.trunks])
             for trajectory in candidates:
                 chosen = [

@@ -47,6 +47,11 @@ function groupView(group) {
     textView(group.prompt),
     html("h4", {}, "Ground truth"),
     textView(group.answer),
+    (group.other_prompts ?? []).flatMap((other) => [
+      html("h4", {}, `The plugin's ${other.name}`),
+      ...other.media.map((medium) => mediumView(medium)),
+      other.prompt ? textView(other.prompt) : null,
+    ]),
   );
   const responses = html("ol", {}, best.map(responseView));
   const rest = leftOut(best.length, group.response_count, "responses");

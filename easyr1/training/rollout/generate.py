@@ -82,6 +82,17 @@ def training_sampling(config: Config) -> Sampling:
     )
 
 
+def continued(prompt_format: PromptFormat, prompt: Prompt, ids: np.ndarray) -> Prompt:
+    """The prompt from which an engine goes on with a response that begins with these ids."""
+    return Prompt(
+        prompt.text,
+        np.concatenate([prompt.ids, ids]),
+        np.concatenate([prompt.positions, prompt.continued_positions(len(ids))], axis=1),
+        prompt.media,
+        np.concatenate([np.array(prompt_format.unexpanded_ids(prompt), np.int64), ids]),
+    )
+
+
 class EpisodeGenerator(ABC):
     """Generates the episodes of draws during one `Generation`. It ends a draw by setting `group` and `is_generated`."""
 
@@ -156,20 +167,14 @@ class SingleTurnGenerator(EpisodeGenerator):
         if not unfinished:
             self._already_finished.append(draw)
             return
-        unexpanded_ids = np.array(self.format.unexpanded_ids(prompt), np.int64)
         for index in unfinished:
             ids = draw.responses[index].ids
-            longer = Prompt(
-                prompt.text,
-                np.concatenate([prompt.ids, ids]),
-                np.concatenate([prompt.positions, prompt.continued_positions(len(ids))], axis=1),
-                prompt.media,
-                np.concatenate([unexpanded_ids, ids]),
-            )
             sampling = self.spec.sampling if index < self.spec.n else self.spec.greedy_sampling
             sampling = dataclasses.replace(sampling, max_tokens=sampling.max_tokens - len(ids))
             seed = derive_seed(draw.seed, index, len(ids))  # the old seed would draw the same random numbers again
-            self._first_response[self._submit(draw, engine, longer, 1, seed, sampling)] = index
+            self._first_response[self._submit(draw, engine, continued(self.format, prompt, ids), 1, seed, sampling)] = (
+                index
+            )
 
     def advance(self) -> list[Draw]:
         finished, self._already_finished = self._already_finished, []

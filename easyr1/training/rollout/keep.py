@@ -1,4 +1,4 @@
-"""Which groups a step keeps: online filtering, how many draws that will take, and skipping prompts that tied."""
+"""Which groups a step keeps: online filtering, how many draws that will take, and skipping prompts."""
 
 import base64
 import math
@@ -11,9 +11,10 @@ from typing import Literal
 
 import numpy as np
 
+from easyr1.api.hosted import HostedPlugin
 from easyr1.config.schema import Config, SkipTiedConfig
 from easyr1.messages import UserError
-from easyr1.records import Episode, Group
+from easyr1.records import Episode, Group, Task
 from easyr1.seeds import derive_seed
 from easyr1.training.rollout.generate import Draw
 
@@ -46,7 +47,8 @@ class AcceptedDraws:
         verdict = self.verdicts[draw.number] = self.judge(draw)
         self.counts[verdict] += 1
         if draw.group is not None:
-            self.scored.append(Group(draw.task, [Episode([], episode.scores) for episode in draw.group.episodes]))
+            scores = [Episode([], episode.scores) for episode in draw.group.episodes]
+            self.scored.append(Group(draw.task, scores, size=draw.group.size))
             if verdict == "kept":
                 self.kept.append(draw.group)
                 self.size += self.size_of(draw)
@@ -166,3 +168,20 @@ class TiedPrompts:
 
     def load_text(self, text: str) -> None:
         self.streaks = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).copy()
+
+
+class WeightedRows:
+    """Passes over a visit to a row with the chance that a plugin's `row_weight` leaves."""
+
+    def __init__(self, plugin: HostedPlugin, rows: int) -> None:
+        self.plugin, self.most_skips = plugin, 100 * rows
+        self.skips_in_a_row = 0
+
+    def skips(self, task: Task, draw_number: int, step: int) -> bool:
+        """Like `TiedPrompts.skips`, it depends on the draw's number, and not on how often it is asked."""
+        chance = random.Random(derive_seed(self.plugin.config.data.seed, "weight", draw_number)).random()
+        is_skipped = chance >= self.plugin.row_weight(task, self.plugin.step(step, "row_weight", draw_number))
+        self.skips_in_a_row = self.skips_in_a_row + 1 if is_skipped else 0
+        if self.skips_in_a_row > self.most_skips:
+            raise self.plugin.error("row_weight", "let no row through in 100 epochs. Scale the largest weight to 1")
+        return is_skipped

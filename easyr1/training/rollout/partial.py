@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from easyr1.api.hosted import HostedPlugin
 from easyr1.checkpoint.state import SamplerState
 from easyr1.config.schema import Config
 from easyr1.data.dataset import TaskSet
@@ -96,8 +97,10 @@ class PartialSampler(Sampler):
     has reached `max_age` is waited for.
     """
 
-    def __init__(self, tasks: TaskSet, rollouts: RolloutRunner, total_steps: int) -> None:
-        super().__init__(tasks, rollouts, total_steps)
+    def __init__(
+        self, tasks: TaskSet, rollouts: RolloutRunner, total_steps: int, plugin: HostedPlugin | None = None
+    ) -> None:
+        super().__init__(tasks, rollouts, total_steps, plugin)
         self.settings = self.config.algorithm.partial_rollout
         self._stored: list[PausedGroup] = []  # from a checkpoint, until their prompts have been decoded again
         self._has_file = False

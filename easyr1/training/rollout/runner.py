@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 from easyr1.agents.chat import Chat
 from easyr1.agents.environment_pool import EnvironmentPool
+from easyr1.api.hosted import HostedPlugin
 from easyr1.cluster.generation import Generation
 from easyr1.cluster.workers import Workers
 from easyr1.data.prompts import RowError
@@ -24,6 +25,7 @@ from easyr1.tracking.tracker import Tracker
 from easyr1.training.interrupts import Interrupts
 from easyr1.training.rollout.agent import Agent, AgentGenerator
 from easyr1.training.rollout.generate import Draw, EpisodeGenerator, GroupSpec, SingleTurnGenerator
+from easyr1.training.rollout.plugged import PluginGenerator
 from easyr1.training.rollout.score import ScoringQueue, mark_scored
 
 RESPONSES_PER_REWARD_CALL = 64
@@ -36,7 +38,7 @@ class RolloutStream:
     def __init__(
         self,
         generator: EpisodeGenerator,
-        scoring: ScoringQueue | None,  # None if the run has no reward function
+        scoring: ScoringQueue | None,  # None if the run has no reward function, or the generator calls it
         load_prompts: Callable[[list[Draw]], None],
         interrupts: Interrupts,
         watch: Stopwatch,
@@ -202,11 +204,18 @@ class RolloutRunner:
 
     @contextmanager
     def stream(
-        self, spec: GroupSpec, step: int, watch: Stopwatch, groups: int, open_ended: bool = False
+        self,
+        spec: GroupSpec,
+        step: int,
+        watch: Stopwatch,
+        groups: int,
+        open_ended: bool = False,
+        plugin: HostedPlugin | None = None,
     ) -> Iterator[RolloutStream]:
         """Wake the engines, and open a stream for about this many `groups`.
 
         `open_ended` says that which draws are submitted, and which are needed, depends on the earlier ones' results.
+        With a `plugin`, its `rollout` generates and grades each group.
         """
         self.interrupts.check()
         with watch("sync"):
@@ -215,12 +224,16 @@ class RolloutRunner:
         generator: EpisodeGenerator
         if self.agent:
             generator = AgentGenerator(generation, spec, step, self.agent)
+        elif plugin:
+            assert self.rewards is not None
+            store, check = self.workers.executor.store, self.interrupts.check
+            generator = PluginGenerator(generation, spec, step, plugin, self.format, store, self.rewards, check)
         else:
             generator = SingleTurnGenerator(
                 generation, spec, step, self.format, self.config.worker.reward.skip_special_tokens
             )
         scoring = None
-        if self.rewards:
+        if self.rewards and not plugin:
             # By the config and not by the pool's size, so that the calls are the same on every machine.
             per_process = math.ceil(groups / (self.config.worker.reward.num_cpus or 1))
             size = max(1, min(RESPONSES_PER_REWARD_CALL // spec.n, per_process))
@@ -299,6 +312,8 @@ class RolloutRunner:
         """What the reward is given for each of a group's episodes, the failed ones last."""
         with_ids = with_ids or bool(self.rewards and self.rewards.needs_ids)
         return [
-            reward_input(group.task, episode.turns[-1], step, with_ids) | agent_fields(episode)
+            reward_input(group.task, episode.turns[-1], step, with_ids)
+            | agent_fields(episode)
+            | ({"is_altered": True} if episode.altered_messages else {})
             for episode in [*group.episodes, *group.failed]
         ]

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from easyr1.algorithms.advantages import needs_greedy_response, tied
+from easyr1.api.hosted import HostedPlugin
 from easyr1.checkpoint.state import (
     SamplerState,
     new_sampler_state,
@@ -20,10 +21,10 @@ from easyr1.data.order import RowOrder
 from easyr1.methods.protocol import Curriculum, FileWriter
 from easyr1.records import Group, Metrics, Prompt, Task
 from easyr1.seeds import derive_seed
-from easyr1.tracking.metrics import episode_metrics, mixture_metrics, reward_metrics
+from easyr1.tracking.metrics import episode_metrics, failures_in, mixture_metrics, reward_metrics
 from easyr1.tracking.stopwatch import Stopwatch
 from easyr1.training.rollout.generate import Draw, GroupSpec, training_sampling
-from easyr1.training.rollout.keep import AcceptedDraws, KeepRate, TiedPrompts
+from easyr1.training.rollout.keep import AcceptedDraws, KeepRate, TiedPrompts, WeightedRows
 from easyr1.training.rollout.runner import RolloutRunner, RolloutStream
 from easyr1.training.rollout.score import SetFailures
 
@@ -81,7 +82,9 @@ class Sampler(GroupSource):
     So what is trained on depends neither on how far the sampler looks ahead nor on which responses finish first.
     """
 
-    def __init__(self, tasks: TaskSet, rollouts: RolloutRunner, total_steps: int) -> None:
+    def __init__(
+        self, tasks: TaskSet, rollouts: RolloutRunner, total_steps: int, plugin: HostedPlugin | None = None
+    ) -> None:
         self.config = config = rollouts.config
         self.tasks, self.rollouts, self.total_steps = tasks, rollouts, total_steps
         self.spec = GroupSpec(
@@ -100,15 +103,26 @@ class Sampler(GroupSource):
         # Each draw under way holds its pixels, so there are no more than this unless the engines have room for them.
         self.max_queued = max(2 * config.data.rollout_batch_size, 64)
         self._has_prefetched = False
+        self.plugin = plugin
+        self.weighted_rows = WeightedRows(plugin, len(tasks)) if plugin and "row_weight" in plugin.hooks else None
+        self._step = 1
 
     def collect(self, step: int, watch: Stopwatch) -> tuple[list[Group], Metrics]:
         config, accepted, first_position = self.config, AcceptedDraws(self.config), self.position
+        self._step = step
         if not self._has_prefetched:
             self.prefetch()
         open_ended = bool(
             config.algorithm.online_filtering or config.data.train_batch_size or config.data.mini_rollout_batch_size
         )
-        with self.rollouts.stream(self.spec, step, watch, config.data.rollout_batch_size, open_ended) as stream:
+        plugin, groups = self.plugin, config.data.rollout_batch_size
+        generates = plugin if plugin and "rollout" in plugin.hooks else None
+        with (
+            plugin.state_fixed("`rollout` or `row_weight`")
+            if plugin and (generates or self.weighted_rows)
+            else nullcontext(),
+            self.rollouts.stream(self.spec, step, watch, groups, open_ended, generates) as stream,
+        ):
             metrics = self._fill(stream, accepted, step) | stream.metrics()
 
         self.size_of_group = accepted.size / len(accepted.kept)
@@ -118,15 +132,16 @@ class Sampler(GroupSource):
         metrics |= reward_metrics(accepted.scored, self.spec.n, self.rollouts.lowest_scores)
         metrics |= mixture_metrics(accepted.scored, self.spec.n, self.rollouts.lowest_scores)
         metrics["rollout/failed_rows"] = accepted.counts["unreadable"]
-        metrics["rollout/failed_rewards"] = sum(self.spec.n - len(group.episodes) for group in accepted.scored)
+        metrics["rollout/failed_rewards"] = sum(failures_in(group, self.spec.n) for group in accepted.scored)
         if config.worker.agent.enabled:
             metrics |= episode_metrics(accepted.kept)
         if config.algorithm.online_filtering:
             metrics["rollout/filter_keep_rate"] = len(accepted.kept) / accepted.counts.total()
             self.keep_rate = self.keep_rate.after_step(len(accepted.kept), accepted.counts.total())
-        if self.tied_prompts:
+        if self.tied_prompts or self.weighted_rows:
             passed = range(first_position, self.position)
             metrics["rollout/skipped_prompts"] = sum(self._is_skipped(number) for number in passed)
+        if self.tied_prompts:
             self._record_ties(self.tied_prompts, accepted)
         if step < self.total_steps:
             self.prefetch()
@@ -227,7 +242,9 @@ class Sampler(GroupSource):
         return self.tasks[self.order.index(number)]
 
     def _is_skipped(self, number: int) -> bool:
-        return self.tied_prompts is not None and self.tied_prompts.skips(self.order.index(number), number)
+        if self.tied_prompts and self.tied_prompts.skips(self.order.index(number), number):
+            return True
+        return self.weighted_rows is not None and self.weighted_rows.skips(self.task(number), number, self._step)
 
     def _record_ties(self, tied_prompts: TiedPrompts, accepted: AcceptedDraws) -> None:
         """Note which rows taught nothing. It waits for the end of the step, so that looking ahead changes no skip."""

@@ -123,7 +123,8 @@ class SetFailures:
 
     def observe(self, groups: list[Group], n: int) -> None:
         for group in groups:
-            self.record(group.task, bool(group.episodes), n)
+            if group.size != 0:  # or a plugin has chosen to train on none
+                self.record(group.task, bool(group.episodes), n)
 
     def record(self, task: Task, is_scored: bool, n: int) -> None:
         """Note whether any of a row's `n` responses was scored."""

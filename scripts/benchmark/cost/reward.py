@@ -4,7 +4,7 @@ import random
 import time
 from pathlib import Path
 
-from easyr1.plugins import Plugin
+from easyr1.plugins import Script
 
 SCRIPT = Path(__file__).resolve().parents[3] / "reward_functions/math.py"
 # Geometry3K's forms of answer: as its table spaces them, as a model writes them, and how often each is drawn.
@@ -31,7 +31,7 @@ def group_inputs(row: int, n: int) -> list[dict]:
 
 def group_seconds(groups: int, n: int) -> list[float]:
     """Each group's CPU seconds, in a process that has warmed up. No group gains from another's verdicts."""
-    plugin = Plugin.read(f"{SCRIPT}:compute_score", "reward")
+    plugin = Script.read(f"{SCRIPT}:compute_score", "reward")
     score, verdicts, seconds = plugin.load(), plugin.module().is_equivalent, []
     for row in range(-32, groups):
         inputs = group_inputs(row % 2**20, n)

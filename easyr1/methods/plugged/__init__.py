@@ -1,0 +1,1 @@
+"""GRPO, with the steps that a plugin changes."""
