@@ -86,7 +86,7 @@ class HostedPlugin:
 
     def row_weight(self, task: Task, step: Step) -> float:
         weight = self.call("row_weight", task.id, task.columns, step)
-        if not isinstance(weight, Real | np.bool_) or not 0 <= weight <= 1:
+        if not isinstance(weight, Real | np.bool_) or not 0 <= float(weight) <= 1:
             raise self.error("row_weight", f"gave {weight!r:.80} for {task.location}. Return a number from 0 to 1")
         return float(weight)
 

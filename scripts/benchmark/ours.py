@@ -46,15 +46,15 @@ def settings(workload: Workload, model: str, folder: Path, steps: int, device: s
 
 def run(workload: Workload, model: str, folder: Path, steps: int, device: str, overrides: Sequence[str] = ()) -> list:
     """One record per step. Only the responses' lengths are set from outside, and the final save is left out."""
-    lengths, start = itertools.cycle(workload.response_lengths()), sampling.Response.__init__
+    lengths, start = itertools.cycle(workload.response_lengths()), sampling.GrowingResponse.__init__
 
-    def with_length(response: sampling.Response, *arguments: object) -> None:
+    def with_length(response: sampling.GrowingResponse, *arguments: object) -> None:
         start(response, *arguments)
         response.limit = next(lengths)
 
     with (
         tempfile.TemporaryDirectory() as run_folder,
-        mock.patch.object(sampling.Response, "__init__", with_length),
+        mock.patch.object(sampling.GrowingResponse, "__init__", with_length),
         mock.patch.object(Progress, "save_is_due", return_value=False),
         mock.patch.object(Saver, "export"),
     ):

@@ -9,7 +9,7 @@ import torch
 
 from easyr1.engines.protocol import Completion, EngineLoad, Request
 from easyr1.engines.transformers.embedded import EmbeddedEngine
-from easyr1.engines.transformers.sampling import Response, sample_tokens
+from easyr1.engines.transformers.sampling import GrowingResponse, sample_tokens
 from easyr1.models.plain import padded_rows, run_model
 
 # What a forward pass calls its cache. From transformers 5.24 on it is the first, whatever the model.
@@ -20,7 +20,7 @@ class _Running(NamedTuple):
     """The request that is being generated."""
 
     request: Request
-    responses: list[Response]
+    responses: list[GrowingResponse]
     passes: Iterator[None]  # each item is one forward pass
     version: int
 
@@ -44,7 +44,7 @@ class PlainEngine(EmbeddedEngine):
         assert self.version is not None, "the engine is asleep"
         if self._running is None and self.waiting:
             request = self.waiting.popleft()
-            responses = [Response(request.sampling, self.endings) for _ in range(request.n)]
+            responses = [GrowingResponse(request.sampling, self.endings) for _ in range(request.n)]
             self._running = _Running(request, responses, self._generate(request, responses), self.version)
         if self._running is None:
             return []
@@ -64,7 +64,7 @@ class PlainEngine(EmbeddedEngine):
         length = len(request.prompt.ids)
         return Completion(request.id, samples, running.version, request.n * length, (request.n - 1) * length)
 
-    def _generate(self, request: Request, responses: list[Response]) -> Iterator[None]:
+    def _generate(self, request: Request, responses: list[GrowingResponse]) -> Iterator[None]:
         """Add a token to each live response, and yield, until all have ended. The prompt is prefilled as one row."""
         prompt, sampling = request.prompt, request.sampling
         inputs: dict[str, Any] = padded_rows(self.format, prompt, [np.zeros(0, np.int64)], self.device, self.dtype)

@@ -79,7 +79,7 @@ class Endings(NamedTuple):
     decode: Callable[[list[int]], str]
 
 
-class Response:
+class GrowingResponse:
     """A response while it is being generated."""
 
     def __init__(self, sampling: Sampling, endings: Endings) -> None:

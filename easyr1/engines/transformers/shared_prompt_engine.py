@@ -11,7 +11,7 @@ from easyr1.config.schema import LoraConfig
 from easyr1.engines.protocol import Completion, EngineLoad, Request, Sampling, Weights
 from easyr1.engines.transformers.embedded import EmbeddedEngine
 from easyr1.engines.transformers.kv_cache import CacheShape, DecodeLayout, PrefillLayout, SharedPromptCache
-from easyr1.engines.transformers.sampling import Endings, Response, sample_tokens
+from easyr1.engines.transformers.sampling import Endings, GrowingResponse, sample_tokens
 from easyr1.models.attention import Segment
 from easyr1.models.host_cache import HostCache
 from easyr1.models.tower import Tower
@@ -31,9 +31,9 @@ class DecodeBatch:
         self.limits = {request.sampling.max_tokens for request in requests}
         self.cache = SharedPromptCache(shape, lengths, counts, max(self.limits))
         self.bytes = cache_bytes(max(lengths), len(requests), sum(counts), max(self.limits), shape)
-        self.unfinished: dict[Request, list[Response]] = {}
+        self.unfinished: dict[Request, list[GrowingResponse]] = {}
         for request in requests:
-            self.unfinished[request] = [Response(request.sampling, endings) for _ in range(request.n)]
+            self.unfinished[request] = [GrowingResponse(request.sampling, endings) for _ in range(request.n)]
         self.prefilled: list[Tensor] = []  # each prompt's last hidden state
         self.restored: set[Request] = set()  # those whose prompts an earlier request had prefilled
         self.is_decoding = False  # whether the first tokens have been sampled
@@ -65,7 +65,7 @@ class DecodeBatch:
         """Remove these requests, with their rows and their prompts, and return what they have sampled."""
         self._read_tokens()
         completions = []
-        aborted_rows: set[Response] = set()
+        aborted_rows: set[GrowingResponse] = set()
         for request in requests:
             responses = self.unfinished.pop(request)
             aborted_rows.update(responses)
