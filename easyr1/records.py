@@ -155,7 +155,7 @@ class Episode:
     # From a plugin's rollout.
     altered_messages: list[Message] | None = None  # set if its prompt's text or pictures are not the row's
     forced_tokens: int = 0
-    values: dict[str, np.ndarray] = field(default_factory=dict)  # each float32 [tokens]
+    values: dict[str, Any] = field(default_factory=dict)  # numbers, or arrays [tokens]
 
     @property
     def reward(self) -> float:

@@ -70,7 +70,7 @@ class RolloutPolicy(Protocol):
     ) -> Awaitable[list[Response]]:
         """Start sampling `n` responses, which begin with `prefix`. Await the result when you need it.
 
-        The defaults are the run's. With `grade`, the row's reward scores them, and any that it fails on are left out.
+        The defaults are the run's. With `grade`, the row's reward scores them, and any without a score are dropped.
         """
 
 

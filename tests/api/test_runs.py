@@ -43,10 +43,11 @@ def assert_same_training(run, expected):
     assert max(run.series("rollout/logprob_gap_max")) < 1e-3
 
 
-def test_a_resume_is_exact(one_rank):
+def test_a_resume_is_exact(one_rank, caplog):
     folder, expected = one_rank
     shutil.rmtree(shutil.copytree(expected.folder, folder.folder / "resumed") / "global_step_2")
     assert_identical(folder.train(*EVERYTHING, name="resumed"), expected)
+    assert "the plugin's state" in caplog.text and "Restarting" not in caplog.text
     assert expected.series("rollout/skipped_prompts")[1] > 0 and expected.series("rollout/failed_rewards") == [0, 0]
 
 
@@ -111,19 +112,24 @@ def test_row_weights_are_chances(project):
     assert set(answers) == {"0", "1"} and answers.count("1") / 80 == pytest.approx(0.2, abs=0.1)
 
 
-def test_other_sizes_and_numbers_of_pictures_and_a_prefix_that_fills_the_response(project):
+def test_other_sizes_and_numbers_of_pictures_and_a_prefix_that_fills_the_response(project, caplog):
     folder = project("qwen2_5_vl", rows=MIXED_ROWS, frame_lists=True)
     body = """
         async def rollout(self, prompt, policy, step):
             short = prompt.replace(videos=[video[:2] for video in prompt.videos])
             small = short.map_pictures(lambda picture: picture.resize((30, 60)))
             assert all(image.size == (30, 60) for image in small.images)
-            [whole] = await policy.generate(prompt, 1, prefix="a long prefix")
-            assert (whole.text, whole.forced, whole.is_truncated) == ("a long", 6, True)
+            assert await policy.generate(prompt, 1, prefix="a long prefix") == []
+            [whole] = await policy.generate(prompt, 1, prefix="Wait,")
+            assert whole.text.startswith("Wait,") and (whole.forced, len(whole.tokens)) == (5, 6)
+            whole.values["tag"] = 3
             return [whole, *await policy.generate(small), *await policy.generate(prompt, 1, temperature=0)]
+        def advantages(self, groups, step):
+            assert groups[0][0].values["tag"] == 3
     """
     run = folder.train(plugin(folder, body), "data.rollout_batch_size=8", "trainer.max_steps=1")
     assert run.series("rollout/logprob_gap_max")[0] < 1e-3 and run.series("rollout/responses") == [48]
+    assert run.series("plugin/tag") == [3] and caplog.text.count("leave no room for a token") == 1
 
 
 def test_responses_that_the_reward_fails_on_are_left_out_and_counted(project):

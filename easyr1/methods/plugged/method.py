@@ -1,6 +1,7 @@
 """The driver's side of a step with a plugin. `training/rollout/` calls its `rollout` and `row_weight`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -43,6 +44,7 @@ class PluggedGrpo(CriticFreeMethod):
     def start(self, workers: Workers, total_steps: int, watch: Stopwatch) -> None:
         super().start(workers, total_steps, watch)
         self.plugin = HostedPlugin(self.config, self.script, total_steps)  # afresh, like the estimator
+        self._has_restored_state = False
 
     def prepare(self, batch: Batch) -> Metrics:
         stages, hooks = self.stages, self.plugin.hooks
@@ -151,7 +153,7 @@ class PluggedGrpo(CriticFreeMethod):
             response.advantages, episode.advantage = branch.advantages.copy(), float(branch.advantages.mean())
 
     def _pass_values_on(self, branch_of: dict[Response, Branch]) -> Metrics:
-        """Give every branch all of the values that any response has, for the loss. Returns their means over tokens."""
+        """Give every branch all of the values that any response has, for the loss. Returns their means."""
         hook = "advantages" if "advantages" in self.plugin.hooks else "select"
         names = list(dict.fromkeys(name for response in branch_of for name in response.values))
         for response, branch in branch_of.items():
@@ -160,7 +162,7 @@ class PluggedGrpo(CriticFreeMethod):
                 for name in names
             }
         return {
-            f"plugin/{name}": float(np.concatenate([each.values_for_loss[name] for each in branch_of.values()]).mean())
+            f"plugin/{name}": float(np.mean([np.mean(each.values[name]) for each in branch_of if name in each.values]))
             for name in names
         }
 
@@ -188,6 +190,10 @@ class PluggedGrpo(CriticFreeMethod):
         super().load_state_dict(state)
         if own := state["estimator"].get("plugin", {}).get(self.script.name):  # another plugin's is of no use
             self.plugin.call("load_state_dict", own)
+        self._has_restored_state = own is not None
+
+    def read_files(self, checkpoint: Path) -> dict[str, bool]:
+        return {"the plugin's state": self._has_restored_state} if self.plugin.keeps_state else {}
 
 
 def _view_of(group: Group, episode: Episode) -> View:

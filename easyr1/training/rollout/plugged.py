@@ -17,6 +17,7 @@ from easyr1.api.hosted import HostedPlugin
 from easyr1.cluster.generation import Generation
 from easyr1.data.views import messages_of, view_prompt
 from easyr1.engines.protocol import Sample
+from easyr1.messages import warn_once
 from easyr1.models.prompt_format import PromptFormat, UnusablePrompt
 from easyr1.records import Episode, Group, Pixels, Prompt, Turn
 from easyr1.rewards.inputs import reward_input
@@ -128,16 +129,20 @@ class PluginGenerator(EpisodeGenerator):
         if temperature is not None:
             sampling = dataclasses.replace(sampling, temperature=temperature)
         ask = _Ask(policy, view, forced, sampling.temperature == self.spec.sampling.temperature, grade)
-        room = max(0, min(max_tokens or sampling.max_tokens, self.most_tokens - len(prompt.ids)))
+        room = min(max_tokens or sampling.max_tokens, self.most_tokens - len(prompt.ids)) - len(forced)
         seed = derive_seed(draw.seed, policy._asks) if policy._asks else draw.seed  # the first as without a plugin
         policy._asks += 1
-        if n and room > len(forced):
-            sampling = dataclasses.replace(sampling, max_tokens=room - len(forced))
+        if n and room <= 0:  # it depends on what was sampled, so one such call does not stop the run
+            warn_once(
+                f"{self.plugin.name}: some calls of `generate` give no response, since their prompt and prefix leave "
+                "no room for a token. Shorten those, or raise data.max_response_length."
+            )
+        if n and room > 0:
             whole = continued(self.format, prompt, forced) if len(forced) else prompt
+            sampling = dataclasses.replace(sampling, max_tokens=room)
             self._ask_of_request[self._submit(draw, policy._engine, whole, n, seed, sampling)] = ask
-        else:  # cut off before any token could be sampled
-            ask.prefix = forced[:room]
-            self._take_samples(ask, [Sample(np.zeros(0, np.int64), np.zeros(0, np.float32), "length")] * n)
+        else:
+            ask.is_done = True
         return ask
 
     def advance(self) -> list[Draw]:
@@ -197,7 +202,7 @@ class PluginGenerator(EpisodeGenerator):
                 text,
                 on_policy=(np.arange(len(ids)) >= forced) & ask.as_trained,
             )
-        if ask.grade and samples:
+        if ask.grade:
             self._ungraded.append(ask)
         else:
             ask.is_done = True
@@ -247,7 +252,9 @@ class PluginGenerator(EpisodeGenerator):
             draw.group, draw.is_generated = self._group(policy, outcome), True
             self._finished.append(draw)
         elif not isinstance(outcome, _Ask):
-            raise self.plugin.error("rollout", "may await only what `policy.generate` returns")
+            raise self.plugin.error(
+                "rollout", "may await only what `policy.generate` returns. Make all the calls, and then await each"
+            )
 
     def _group(self, policy: _DrawPolicy, result: Any) -> Group:
         plugin, draw = self.plugin, policy._draw
@@ -271,15 +278,15 @@ class PluginGenerator(EpisodeGenerator):
             prompt = self._prompt_of(policy, response.prompt)
         except (TypeError, UnusablePrompt) as error:
             raise plugin.error("rollout", f"gave a response a prompt that cannot be used: {error}") from None
-        if not 0 < len(turn.ids) <= self.most_tokens - len(prompt.ids):
+        if len(prompt.ids) + len(turn.ids) > self.most_tokens:
             problem = f"returned a response whose prompt has {len(prompt.ids)} tokens. Raise data.max_prompt_length"
             raise plugin.error("rollout", problem)
         if prompt.content != turn.prompt.content:
             turn = dataclasses.replace(turn, prompt=prompt, on_policy=np.zeros(len(turn.ids), bool))
-        values = {
-            name: plugin.per_token("rollout", f"values[{name!r}]", value, len(turn.ids))
-            for name, value in response.values.items()
-        }
+        for name, value in response.values.items():
+            plugin.per_token("rollout", f"values[{name!r}]", value, len(turn.ids))
         messages = None if prompt.content == own.content else messages_of(response.prompt)
         scores = plugin.scores("rollout", response)
-        return Episode([turn], scores, altered_messages=messages, forced_tokens=response.forced, values=values)
+        return Episode(
+            [turn], scores, altered_messages=messages, forced_tokens=response.forced, values=dict(response.values)
+        )
