@@ -100,7 +100,7 @@ def with_offloading(folder, scratch):
             CheckpointService({"actor": first}, with_optimizer=True).models["actor"].start_save(
                 scratch / str(was_away) / "actor"
             ).result()
-            CheckpointService({"actor": second}).restore(scratch / str(was_away), foreign=False)
+            CheckpointService({"actor": second}, with_optimizer=True).restore(scratch / str(was_away), foreign=False)
             results.append((scores_after_an_update(second), was_away))
     return results
 

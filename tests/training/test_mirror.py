@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -169,11 +170,16 @@ def refuse(monkeypatch, *operations):
 @pytest.mark.s3
 def test_a_store_without_bulk_deletes_and_copies_is_mirrored_and_pruned(project, bucket, monkeypatch):
     refuse(monkeypatch, "delete_objects", "copy_object")
-    for steps in (1, 2):
-        project().train(*settings("s3://runs/demo", steps), "trainer.save_limit=1")
-    store = RemoteStore("s3://runs/demo")
+    url, folder = "s3://runs/demo", project()
+    gate, reward = folder.folder / "gate", folder.folder / "reward.py"
+    reward.write_text(reward.read_text() + GATED.format(gate=str(gate)))
+    with ThreadPoolExecutor(1) as thread:  # the run goes on once the store has an early step, which must then go
+        early = thread.submit(wait_for, lambda: stored_steps(url), 120)
+        early.add_done_callback(lambda _: gate.touch())
+        folder.train(*settings(url, 4), "trainer.save_limit=1", "worker.reward.reward_function=reward.py:gated")
+    store = RemoteStore(url)
     [last] = store.read_index().checkpoints
-    assert last.step == 2
+    assert max(early.result()) < last.step == 4
     assert {path.split("/")[2] for path in store.files.find(store.root)} == {last.folder, "logs", "mirror.json"}
 
 

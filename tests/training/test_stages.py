@@ -126,7 +126,8 @@ def test_a_moved_run_with_adapters_is_evaluated_and_takes_no_run_without_stages(
 @pytest.mark.slow
 def test_the_next_stage_starts_from_unrounded_weights_and_a_killed_run_resumes_in_its_stage(tmp_path):
     folder = Project(tmp_path / "project", build("llama", tmp_path / "model", dtype=torch.bfloat16))
-    staged(folder, SFT | {"trainer.max_steps": 30}, GRPO | {"trainer.max_steps": 30})
+    in_bf16 = {"worker.rollout.dtype": "bf16"}  # a model that generates in fp32 is exported in fp32
+    staged(folder, SFT | {"trainer.max_steps": 30}, GRPO | in_bf16 | {"trainer.max_steps": 30})
     whole = folder.train("trainer.save_freq=3", name="whole").folder
     sft, grpo = RunFiles(whole / "1_sft"), RunFiles(whole / "2_grpo")
     handed_over = load_file(sft.folder / "unrounded_step_30/model.safetensors")
