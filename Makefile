@@ -6,6 +6,7 @@ ARGS ?=
 UV := .venv/bin/uv
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 2 --dist loadfile
 AGAINST_TRANSFORMERS := tests/models tests/engines tests/learner/test_fast_path.py tests/learner/test_families.py
+SAVED_BY_NEWEST := tests/checkpoint/test_released_formats.py::test_every_part_of_the_state_resumes_into_the_steps_that_were_logged
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export UV_SYSTEM_CERTS ?= 1
 # Without cached bytecode, every worker spends half a minute compiling torch and transformers.
@@ -50,7 +51,7 @@ test-vllm: .venv-vllm/installed
 
 # vLLM's environment has an older torch and transformers than .venv.
 test-older: .venv-vllm/installed
-	OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -q -m "not slow" $(AGAINST_TRANSFORMERS) $(ARGS)
+	OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -q -m "not slow" $(AGAINST_TRANSFORMERS) $(SAVED_BY_NEWEST) $(ARGS)
 
 # It runs the GPU's own model runner, under Triton's interpreter. vLLM keeps Triton on when told that it sees no GPU.
 test-vllm-newest: .venv-vllm-newest/installed

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 import xxhash
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, MetadataIndex
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.utils import _create_file_view
 from torch.distributed.tensor import DTensor
 
@@ -202,6 +202,13 @@ def _memory_format_named(owner: Any, name: str) -> _MEM_FORMAT_ENCODING:
     return _MEM_FORMAT_ENCODING[name]
 
 
+class _PortableProperties(TensorProperties):
+    """A tensor's properties from any torch. 2.16 stores its strides as a sixth, which older versions cannot unpack."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        super().__setstate__(state[:5])  # each chunk has its own strides anyway
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     """Unpickles `.metadata`, allowing only the classes that it is made of."""
 
@@ -215,7 +222,6 @@ class _MetadataUnpickler(pickle.Unpickler):
             "torch.distributed.checkpoint.metadata.Metadata",
             "torch.distributed.checkpoint.metadata.MetadataIndex",
             "torch.distributed.checkpoint.metadata.StorageMeta",
-            "torch.distributed.checkpoint.metadata.TensorProperties",
             "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
             "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
         }
@@ -226,6 +232,8 @@ class _MetadataUnpickler(pickle.Unpickler):
             return PurePosixPath
         if (module, name) == ("builtins", "getattr"):  # how early releases of Python 3.11 pickle an enum's member
             return _memory_format_named
+        if (module, name) == ("torch.distributed.checkpoint.metadata", "TensorProperties"):
+            return _PortableProperties
         if f"{module}.{name}" in self.ALLOWED or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed")
