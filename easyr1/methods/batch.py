@@ -48,6 +48,11 @@ class Batch:
         ends = np.cumsum([len(branch.ids) for branch in branches])
         return list(zip(branches, np.split(values, ends[:-1]), strict=True))
 
+    def count_updates(self, groups_per_update: int) -> int:
+        """How many mini-batches the step has."""
+        # A step that is sized in turns has any number of groups, and a small remainder would get a whole update.
+        return max(1, round(len(self.groups) / groups_per_update))
+
     def mini_batches(
         self, groups_per_update: int, skip_zero_advantage: bool = False, mask_truncated: bool = False
     ) -> list[MiniBatch]:
@@ -56,10 +61,8 @@ class Batch:
         With `skip_zero_advantage`, responses whose advantage is zero are not computed, but still count in the mean.
         With `mask_truncated`, those that were cut off do not even count, and a mini-batch of those alone is dropped.
         """
-        # A step that is sized in turns has any number of groups, and a small remainder would get a whole update.
-        count = max(1, round(len(self.groups) / groups_per_update))
         wholes = []
-        for indices in np.array_split(range(len(self.groups)), count):
+        for indices in np.array_split(range(len(self.groups)), self.count_updates(groups_per_update)):
             trunks = [trunk for index in indices for trunk in self.trunks_by_group[index]]
             if mask_truncated:
                 trunks = select_branches(trunks, lambda branch: not branch.is_truncated)

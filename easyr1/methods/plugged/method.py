@@ -169,7 +169,7 @@ class PluggedGrpo(CriticFreeMethod):
     def _in_order(self, batch: Batch, order: list[Branch], skip_zero_advantage: bool) -> list[MiniBatch]:
         """Cut the selection into as many mini-batches as the step has without it. Each use of a response is a copy."""
         prompt_of = {branch: trunk.prompt for trunk in batch.trunks for branch in trunk.branches}
-        count = max(1, round(len(batch.groups) / self.config.worker.actor.global_batch_size))
+        count = batch.count_updates(self.config.worker.actor.global_batch_size)
         mini_batches = []
         for indices in filter(len, np.array_split(range(len(order)), count)):
             trunks: dict[object, Trunk] = {}

@@ -25,8 +25,7 @@ from easyr1.rewards.pool import GroupScores
 from easyr1.rewards.routing import Rewards, route_of
 from easyr1.seeds import derive_seed
 from easyr1.training.rollout.generate import Draw, EpisodeGenerator, GroupSpec, continued
-
-_IDLE_SECONDS = 0.2  # between looks at Ctrl-C
+from easyr1.training.rollout.score import await_scores
 
 
 @dataclass(eq=False)
@@ -226,9 +225,7 @@ class PluginGenerator(EpisodeGenerator):
         graded = []
         while self._gradings and self._gradings[0].sent_at <= latest:
             asks, future, _ = self._gradings.pop(0)
-            while not concurrent.futures.wait([future], timeout=_IDLE_SECONDS).done:
-                self.check_interrupts()
-            for ask, scores in zip(asks, future.result(), strict=True):
+            for ask, scores in zip(asks, await_scores(future, self.check_interrupts), strict=True):
                 for response, own in zip(ask.responses, scores, strict=True):
                     if own is None:
                         ask.policy._failed.append(Episode([ask.policy._turns[response]]))
@@ -262,7 +259,7 @@ class PluginGenerator(EpisodeGenerator):
         if len(set(responses)) < len(responses):
             raise plugin.error("rollout", "returned a response twice. Repeat responses in `select`")
         episodes = [self._episode(policy, response) for response in responses]
-        shown = {prompt.content: prompt for prompt in [*policy._prompts.values()]}
+        shown = {prompt.content: prompt for prompt in policy._prompts.values()}
         if episodes:
             del shown[episodes[0].turns[0].prompt.content]  # the report has that one anyway
         others = {f"prompt {number}": prompt for number, prompt in enumerate(shown.values(), 2)}

@@ -69,9 +69,7 @@ class ScoringQueue:
         calls = [call for call in self._calls if wanted.intersection(call.draws)]
         self._calls = [call for call in self._calls if not wanted.intersection(call.draws)]
         for call in calls:
-            while not concurrent.futures.wait([call.future], timeout=_IDLE_SECONDS).done:
-                self.interrupts.check()
-            for group, scores in zip(call.groups, call.future.result(), strict=True):
+            for group, scores in zip(call.groups, await_scores(call.future, self.interrupts.check), strict=True):
                 _apply_scores(group, scores)
                 self.rewards.normalize(group)
             scored.update(call.draws)
@@ -86,6 +84,13 @@ class ScoringQueue:
             if chosen.issuperset(call.draws):
                 call.future.cancel()
         self._calls = [call for call in self._calls if not chosen.issuperset(call.draws)]
+
+
+def await_scores(future: concurrent.futures.Future[GroupScores], check_interrupts: Callable[[], None]) -> GroupScores:
+    """Block until a call of the reward has ended, without becoming deaf to Ctrl-C."""
+    while not concurrent.futures.wait([future], timeout=_IDLE_SECONDS).done:
+        check_interrupts()
+    return future.result()
 
 
 def mark_scored(draw: Draw) -> None:
